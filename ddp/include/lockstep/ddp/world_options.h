@@ -1,0 +1,51 @@
+#pragma once
+
+#include <c10/core/Device.h>
+
+#include <chrono>
+#include <functional>
+#include <optional>
+#include <string>
+
+namespace lockstep {
+
+using Seconds = std::chrono::duration<double>;
+
+/// How long ranks wait for each other. These replace the timeouts of Gloo and NCCL.
+struct Limits {
+  /// For all ranks to start.
+  Seconds rendezvous{300};
+  /// Without a heartbeat, before a rank counts as frozen or cut off.
+  Seconds heartbeat{20};
+  /// For a live rank to reach a call in which others wait. Long sections are exempt.
+  Seconds stall{600};
+  /// Before waiting ranks log whom they wait for.
+  Seconds report{15};
+};
+
+/// Who this process is, and where it meets the others.
+struct WorldOptions {
+  int rank = 0;
+  int size = 1;
+  /// This process's number on its machine, which picks its GPU.
+  int local_rank = 0;
+  /// Where rank 0 listens.
+  std::string address = "127.0.0.1";
+  int port = 29500;
+  /// Default: GPU `local_rank` where there is one, else the CPU.
+  std::optional<c10::Device> device{};
+  /// The network interface for Gloo. Default: the one that reaches `address`.
+  std::string interface{};
+  /// Set when a launcher already serves a TCPStore at `address` and `port`, as torchrun does.
+  /// Ranks then find rank 0 through this key of that store.
+  std::optional<std::string> launcher_store_key{};
+  Limits limits{};
+  /// Receives each log line, from any thread. Default: standard error.
+  std::function<void(const std::string&)> log{};
+
+  /// Reads what lockstep-run, torchrun, srun or mpirun put in the environment; with none of them,
+  /// one process. Throws UsageError for an incomplete or malformed environment.
+  static WorldOptions from_env();
+};
+
+}  // namespace lockstep
