@@ -1,0 +1,52 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <lockstep/kernels/detail/segment.h>
+
+#include <memory>
+#include <span>
+
+namespace lockstep::kernels {
+
+/// Throws UsageError for a dtype that the kernels do not take.
+Type type_of(c10::ScalarType dtype);
+
+/// The two passes from gradients to new weights, on one device.
+///
+/// Results have the same bits for any thread count and instruction set. On CUDA each call queues a
+/// fixed number of launches on the current stream and does not wait; it copies the table first.
+class Passes {
+ public:
+  explicit Passes(c10::Device device);
+  ~Passes();
+  Passes(const Passes&) = delete;
+  Passes& operator=(const Passes&) = delete;
+
+  /// A Status, as a 1-D fp64 tensor on the device. Callers may write to it.
+  const at::Tensor& status() const;
+
+  /// Pass 1: reads `grad` of each segment, and writes the status.
+  void measure(std::span<const Segment> segments, const Decision& decision);
+
+  /// Pass 2, which does nothing after an overflow: multiplies each gradient by the status's
+  /// multiplier, clamps it to +-`clip_value`, and updates state, master and weight. Where a weight
+  /// is not its rounded master the host has written to it, and it replaces the master first.
+  void update(std::span<const Segment> segments, double clip_value);
+
+  /// Writes the gradient that `update` would use to `weight`, also after an overflow. `weight` is
+  /// `grad` itself, or fp32 for a half gradient.
+  void rescale(std::span<const Segment> segments, double clip_value);
+
+  /// The L2 norm of each segment's `grad` as stored: fp64, on the device.
+  at::Tensor norms(std::span<const Segment> segments);
+
+ private:
+  struct Impl;
+  std::unique_ptr<Impl> impl_;
+};
+
+/// One int64 for each tensor, on their device, that depends on the bytes and their positions.
+/// Tensors are non-overlapping and dense, and of any dtype.
+at::Tensor checksums(std::span<const at::Tensor> tensors, c10::Device device);
+
+}  // namespace lockstep::kernels

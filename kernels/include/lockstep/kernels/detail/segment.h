@@ -1,0 +1,87 @@
+#pragma once
+
+// What the kernels work on. Free of LibTorch, so that each target's unit compiles quickly.
+
+#include <cstdint>
+#include <limits>
+
+namespace lockstep::kernels {
+
+enum class Type : std::uint8_t { f32, f64, bf16, f16 };
+
+enum class Rule : std::uint8_t { adam, adamw, sgd };
+
+/// An optimizer's options for one parameter, as torch::optim defines them.
+struct Hyper {
+  Rule rule = Rule::adam;
+  bool nesterov = false;
+  double lr = 0;
+  double weight_decay = 0;
+  double beta1 = 0;
+  double beta2 = 0;
+  double eps = 0;
+  double momentum = 0;
+  double dampening = 0;
+};
+
+/// A run of elements of one parameter. Pointers need only their element's alignment.
+///
+/// A gradient has its weight's type, or is fp32 for a half weight.
+struct Segment {
+  void* grad = nullptr;
+  void* weight = nullptr;
+  /// Only for half weights, and optional there.
+  float* master = nullptr;
+  /// fp64 for fp64 weights, else fp32. Adam: first moment, second moment and, only with AMSGrad,
+  /// the latter's maximum. SGD: the momentum buffer, only when momentum is not zero.
+  void* state[3] = {};  // NOLINT(*-avoid-c-arrays): device code cannot index std::array
+  std::int64_t size = 0;
+  /// The number of this update, from 1. At 1, SGD's buffer starts as the gradient.
+  std::int64_t step = 1;
+  Type grad_type = Type::f32;
+  Type weight_type = Type::f32;
+  Hyper hyper{};
+};
+
+/// How the loss scale moves, as in torch.amp.GradScaler but within bounds.
+struct ScalerPolicy {
+  bool dynamic = false;
+  double growth = 2;
+  double backoff = 0.5;
+  double min_scale = 1;
+  double max_scale = 16777216;
+  std::int64_t interval = 2000;
+};
+
+enum class Norm : std::uint8_t { l2, max };
+
+/// What pass 1 is to conclude from the gradients.
+struct Decision {
+  /// True gradient = stored gradient * factor, divided by the loss scale when `scaled`.
+  double factor = 1;
+  bool scaled = true;
+  Norm norm = Norm::l2;
+  /// Gradients shrink by min(1, max_norm / (norm + 1e-6)); an infinite limit means not at all.
+  double max_norm = std::numeric_limits<double>::infinity();
+  /// An overflow that the previous measurement found still counts.
+  bool keep_overflow = false;
+  /// Ends a step: moves `scale` and `clean_steps` by the policy.
+  bool advance_scaler = true;
+  ScalerPolicy policy{};
+};
+
+/// Stays on the device between the passes. All doubles, so that it is one tensor.
+struct Status {
+  double scale = 1;
+  double clean_steps = 0;
+  /// The rest is written by pass 1. This is `scale` as that pass found it.
+  double used_scale = 1;
+  /// Of the true gradients, before clipping.
+  double norm = 0;
+  /// Stored gradient * multiplier = the true gradient, clipped by norm.
+  double multiplier = 1;
+  /// 1 if an element was infinite or NaN, else 0.
+  double overflow = 0;
+};
+
+}  // namespace lockstep::kernels
