@@ -17,6 +17,13 @@ if(PROJECT_IS_TOP_LEVEL)
         CCACHE_SLOPPINESS=pch_defines,time_macros,include_file_mtime,include_file_ctime
         "${LOCKSTEP_CCACHE}")
     add_compile_options($<$<COMPILE_LANG_AND_ID:CXX,GNU>:-fpch-preprocess>)
+    set(CMAKE_CUDA_COMPILER_LAUNCHER ${CMAKE_CXX_COMPILER_LAUNCHER})
+  endif()
+  # GNU ld spends seconds on LibTorch's symbol tables for every program.
+  include(CheckLinkerFlag)
+  check_linker_flag(CXX -fuse-ld=mold LOCKSTEP_HAVE_MOLD)
+  if(LOCKSTEP_HAVE_MOLD)
+    add_link_options(-fuse-ld=mold)
   endif()
 endif()
 
