@@ -32,3 +32,11 @@ if(LOCKSTEP_BUILD_TESTS)
   add_subdirectory(examples)
   add_subdirectory(tests)
 endif()
+
+# What `make` builds: no tests, examples or benchmarks.
+add_custom_target(lockstep_programs)
+foreach(target lockstep_plugin lockstep-run lockstep-vocoder)
+  if(TARGET ${target})
+    add_dependencies(lockstep_programs ${target})
+  endif()
+endforeach()

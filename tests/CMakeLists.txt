@@ -1,4 +1,6 @@
 find_package(GTest REQUIRED)
+set(LOCKSTEP_PYTHON "" CACHE FILEPATH
+    "A Python with torch, safetensors and tensorboard, for the tests that compare with them")
 
 # lockstep_add_test(NAME SOURCES ... LIBRARIES ...) builds NAME_tests and registers it with CTest.
 function(lockstep_add_test name)
@@ -11,6 +13,9 @@ function(lockstep_add_test name)
   lockstep_use_pch(${name}_tests)
   add_test(NAME ${name} COMMAND ${name}_tests)
   set_tests_properties(${name} PROPERTIES TIMEOUT 1500)
+  if(LOCKSTEP_PYTHON)
+    set_property(TEST ${name} APPEND PROPERTY ENVIRONMENT "LOCKSTEP_PYTHON=${LOCKSTEP_PYTHON}")
+  endif()
 endfunction()
 
 file(GLOB suites CONFIGURE_DEPENDS "*/CMakeLists.txt")
