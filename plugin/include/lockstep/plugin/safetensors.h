@@ -1,0 +1,24 @@
+#pragma once
+
+#include <lockstep/kernels/error.h>
+#include <lockstep/plugin/state_dict.h>
+
+#include <filesystem>
+
+namespace lockstep {
+
+/// Reads a safetensors file into CPU tensors; its `__metadata__` becomes `values`.
+///
+/// The whole header is checked before any tensor is allocated, and the tensors never take more
+/// memory than the file's size. A header may have up to 64 MiB, and a tensor up to 64 dimensions.
+/// Throws CheckpointError, with the file and the cause.
+StateDict read_safetensors(const std::filesystem::path& path);
+
+/// Writes `state` as a safetensors file in an existing folder. After a crash at any moment `path`
+/// is either what it was or the whole new file; on return it is on the disk.
+///
+/// Tensors may be on any device and have any strides. They are copied one at a time where needed,
+/// which waits for the device. Throws CheckpointError, with the file and the cause.
+void write_safetensors(const std::filesystem::path& path, const StateDict& state);
+
+}  // namespace lockstep

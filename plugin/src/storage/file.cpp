@@ -1,0 +1,115 @@
+#include "file.h"
+
+#include <fcntl.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <random>
+#include <system_error>
+
+#define XXH_INLINE_ALL
+#include <xxhash.h>
+
+namespace lockstep::storage {
+namespace {
+
+// Small enough to be still in the cache for the second of hashing and copying.
+constexpr size_t kChunkBytes = size_t{1} << 20;
+
+[[noreturn]] void throw_errno(int code) {
+  const bool full = code == ENOSPC || code == EDQUOT || code == EFBIG;
+  throw Fault(std::generic_category().message(code) +
+              (full ? "; make room and try again: earlier files are untouched" : ""));
+}
+
+std::string hexadecimal(uint64_t value) {
+  std::string text(16, '0');
+  for (size_t i = text.size(); i-- > 0; value >>= 4) text[i] = "0123456789abcdef"[value & 15];
+  return text;
+}
+
+}  // namespace
+
+std::string checksum_of(std::string_view bytes) {
+  return hexadecimal(XXH3_64bits(bytes.data(), bytes.size()));
+}
+
+struct File::Hash {
+  XXH3_state_t state;
+};
+
+File::File(const std::filesystem::path& path, Mode mode) : hash_(std::make_unique<Hash>()) {
+  XXH3_64bits_reset(&hash_->state);
+  // Without O_NONBLOCK, opening a named pipe would wait for a writer.
+  const int flags = mode == Mode::Read ? O_RDONLY | O_NONBLOCK : O_WRONLY | O_CREAT | O_EXCL;
+  descriptor_ = ::open(path.c_str(), flags | O_CLOEXEC, 0666);
+  if (descriptor_ < 0) throw_errno(errno);
+  struct stat status {};
+  if (::fstat(descriptor_, &status) != 0 || !S_ISREG(status.st_mode)) {
+    ::close(descriptor_);
+    throw Fault("it is not a regular file");
+  }
+  size_ = static_cast<uint64_t>(status.st_size);
+}
+
+File::~File() {
+  if (descriptor_ >= 0) ::close(descriptor_);
+}
+
+void File::read(void* data, size_t bytes) {
+  auto* next = static_cast<char*>(data);
+  while (bytes > 0) {
+    const ssize_t count = ::read(descriptor_, next, std::min(bytes, kChunkBytes));
+    if (count < 0 && errno == EINTR) continue;
+    if (count < 0) throw_errno(errno);
+    if (count == 0) throw Fault("it is truncated after " + std::to_string(position_) + " bytes");
+    XXH3_64bits_update(&hash_->state, next, count);
+    next += count;
+    bytes -= count;
+    position_ += count;
+  }
+}
+
+void File::write(const void* data, size_t bytes) {
+  const auto* next = static_cast<const char*>(data);
+  while (bytes > 0) {
+    const ssize_t count = ::write(descriptor_, next, std::min(bytes, kChunkBytes));
+    if (count < 0 && errno == EINTR) continue;
+    if (count < 0) throw_errno(errno);
+    XXH3_64bits_update(&hash_->state, next, count);
+    next += count;
+    bytes -= count;
+    position_ += count;
+  }
+}
+
+void File::sync_and_close() {
+  if (::fsync(descriptor_) != 0) throw_errno(errno);
+  const int closed = ::close(descriptor_);
+  descriptor_ = -1;
+  if (closed != 0 && errno != EINTR) throw_errno(errno);
+}
+
+Digest File::digest() const {
+  return {position_, hexadecimal(XXH3_64bits_digest(&hash_->state))};
+}
+
+void sync_folder(const std::filesystem::path& folder) {
+  const int descriptor =
+      ::open(folder.empty() ? "." : folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+  if (descriptor < 0) throw_errno(errno);
+  const int code = ::fsync(descriptor) == 0 ? 0 : errno;
+  ::close(descriptor);
+  // Some network file systems cannot sync a folder, and need not.
+  if (code != 0 && code != EINVAL && code != ENOTSUP) throw_errno(code);
+}
+
+std::filesystem::path temporary_in(const std::filesystem::path& folder) {
+  std::random_device device;
+  const uint64_t high = device();
+  return folder / (std::string(kTemporaryPrefix) + hexadecimal(high << 32 | device()));
+}
+
+}  // namespace lockstep::storage

@@ -1,0 +1,55 @@
+// The two JSON documents, to and from text. Only their syntax is checked here.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "file.h"
+
+namespace lockstep::storage {
+
+inline constexpr uint64_t kMaxJsonBytes = uint64_t{64} << 20;
+inline constexpr size_t kMaxDimensions = 64;
+
+struct TensorEntry {
+  std::string name;
+  std::string dtype;
+  std::vector<int64_t> shape;
+  int64_t begin = 0;
+  int64_t end = 0;
+};
+
+/// A safetensors header.
+struct Header {
+  std::vector<TensorEntry> tensors;
+  std::map<std::string, std::string> values;
+};
+
+struct Manifest {
+  int64_t step = 0;
+  std::optional<double> metric;
+  std::map<std::string, std::string> values;
+  Digest model;
+  Digest state;
+};
+
+inline constexpr const char* kManifestFile = "manifest.json";
+inline constexpr const char* kModelFile = "model.safetensors";
+inline constexpr const char* kStateFile = "state.safetensors";
+
+/// Padded so that the data starts at a multiple of 8 bytes.
+std::string format_header(const Header& header);
+Header parse_header(std::string_view text);
+
+std::string format_manifest(const Manifest& manifest);
+/// Also checks the format's version, and the manifest's own checksum.
+Manifest parse_manifest(std::string_view text);
+
+/// Text from a file, quoted and cut short for a message.
+std::string in_quotes(std::string_view text);
+
+}  // namespace lockstep::storage
