@@ -1,0 +1,97 @@
+#pragma once
+
+#include <lockstep/amp/autocast.h>
+#include <lockstep/amp/options.h>
+#include <lockstep/amp/step_result.h>
+#include <lockstep/kernels/error.h>
+#include <lockstep/kernels/scope.h>
+#include <lockstep/kernels/state_dict.h>
+#include <lockstep/kernels/training.h>
+
+#include <functional>
+#include <memory>
+#include <utility>
+#include <vector>
+
+namespace lockstep {
+
+struct GradOptions {
+  /// Makes the result differentiable, as a gradient penalty needs.
+  bool create_graph = false;
+  /// Default: `create_graph`.
+  std::optional<bool> retain_graph{};
+  /// Returns an undefined tensor for an input that the outputs do not depend on.
+  bool allow_unused = false;
+};
+
+namespace amp {
+
+/// Mixed precision for one process. The models and optimizers outlive every call.
+/// The members mean what Plugin's of the same name mean, and never communicate.
+class Amp {
+ public:
+  /// Casts the models as `options` say, and adopts the optimizers' state. Throws UsageError.
+  Amp(const Models& models, const Optimizers& optimizers, const Options& options);
+  /// Gives the parameters their fp32 values back.
+  ~Amp();
+  Amp(Amp&&) noexcept;
+  Amp& operator=(Amp&&) = delete;
+
+  /// Sets the opt level's autocast until destroyed.
+  Autocast precision_scope();
+  /// Calls `function` in a precision scope.
+  template <typename Function>
+  decltype(auto) forward(Function&& function) {
+    const auto scope = precision_scope();
+    return std::forward<Function>(function)();
+  }
+  /// An input in the type that the model takes: half at O3, else unchanged.
+  at::Tensor cast_input(const at::Tensor& input) const;
+
+  /// Scales `loss` and runs backward.
+  void backward(const at::Tensor& loss, const BackwardOptions& options = {});
+  /// Passes the scaled loss to `run`, which runs backward itself.
+  void scale_loss(const at::Tensor& loss, const std::function<void(const at::Tensor&)>& run,
+                  const BackwardOptions& options = {});
+  /// torch::autograd::grad of the sum of `outputs`, computed under the loss scale and unscaled.
+  std::vector<at::Tensor> grad(const std::vector<at::Tensor>& outputs,
+                               const std::vector<at::Tensor>& inputs,
+                               const GradOptions& options = {});
+
+  /// Idempotent. After it the gradients are unscaled, at least fp32, and free to edit.
+  void finalize_gradients();
+  /// For each parameter of the optimizers, its fp32 master or else itself, with its gradient.
+  std::vector<at::Tensor> master_params();
+
+  /// Unscales, clips, updates and clears. The fused optimizers do not wait for the device.
+  StepResult step();
+
+  /// The scale that the next backward uses. Waits for the device.
+  double loss_scale() const;
+
+  /// A CPU copy of weights (as fp32), buffers, optimizer state and options, and the scaler.
+  StateDict state_dict();
+  /// Throws CheckpointError, before changing anything, if `state` does not fit.
+  void load_state_dict(const StateDict& state);
+
+  /// Leaves the models and optimizers as plain LibTorch objects. Later calls throw UsageError.
+  void detach();
+
+ private:
+  struct Impl;
+  Impl& impl() const;
+  std::unique_ptr<Impl> impl_;
+};
+
+/// Attaches mixed precision to one model and its optimizer, for as long as the result lives.
+[[nodiscard]] Amp initialize(torch::nn::Module& model, torch::optim::Optimizer& optimizer,
+                             const Options& options);
+
+/// Finalizes the gradients and clips them. Returns their norm before clipping, and waits for the
+/// device. Options::max_grad_norm does the same within the step, at no cost.
+double clip_grad_norm_(Amp& amp, double max_norm, GradNorm norm = GradNorm::l2);
+/// Finalizes the gradients and clamps each element.
+void clip_grad_value_(Amp& amp, double max_value);
+
+}  // namespace amp
+}  // namespace lockstep

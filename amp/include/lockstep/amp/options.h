@@ -1,0 +1,80 @@
+#pragma once
+
+#include <c10/core/ScalarType.h>
+
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace lockstep {
+
+enum class OptLevel : std::uint8_t {
+  /// fp32 throughout.
+  O0,
+  /// fp32 weights, and autocast.
+  O1,
+  /// Half weights with fp32 masters, and autocast. Norm layers stay fp32.
+  O2,
+  /// Half throughout. The host casts the inputs.
+  O3,
+};
+
+/// "O0" to "O3".
+std::string to_string(OptLevel level);
+/// The reverse. Throws UsageError with the valid choices.
+OptLevel parse_opt_level(std::string_view text);
+
+/// The factor on the loss that keeps small fp16 gradients from vanishing.
+struct LossScale {
+  double initial = 65536;
+  /// Whether it moves; the members below apply only then.
+  bool dynamic = true;
+  double growth_factor = 2;
+  double backoff_factor = 0.5;
+  /// Clean steps in a row before it grows.
+  std::int64_t growth_interval = 2000;
+  double min = 1;
+  double max = 16777216;
+
+  static LossScale fixed(double scale) { return {.initial = scale, .dynamic = false}; }
+};
+
+enum class GradNorm : std::uint8_t { l2, max };
+
+namespace amp {
+
+/// What is left unset follows from `opt_level`.
+struct Options {
+  OptLevel opt_level = OptLevel::O0;
+  /// kBFloat16 or kHalf; unused at O0. Default: bf16 where the device has it.
+  std::optional<c10::ScalarType> half_dtype{};
+  /// Whether modules whose type name ends in Norm or NormNd stay fp32. Default: at O2, not at O3.
+  std::optional<bool> keep_norms_fp32{};
+  /// Modules or parameters that stay fp32 at O2 and O3, by name; `*` matches any run of characters.
+  /// A pattern that matches nothing is an error. At O0 and O1 everything stays fp32 anyway.
+  std::vector<std::string> keep_fp32{};
+  /// Whether half weights have fp32 masters. Default: at O2.
+  std::optional<bool> master_weights{};
+  /// Default: dynamic for fp16 at O1 and O2, else none.
+  std::optional<LossScale> loss_scale{};
+  /// Accumulates and reduces the gradients of half weights in fp32, for 2 more bytes each.
+  bool fp32_gradients = false;
+  /// Clips the true gradients to this norm.
+  std::optional<double> max_grad_norm{};
+  /// The norm that is clipped and reported.
+  GradNorm grad_norm = GradNorm::l2;
+  /// Clips each element instead.
+  std::optional<double> max_grad_value{};
+  /// One in this many calls of step() updates, with the mean of the micro-batches' gradients.
+  std::int64_t accumulation_steps = 1;
+  /// This many overflows in a row throw TrainingError. 0: never.
+  std::int64_t max_consecutive_skips = 50;
+  /// Receives each log line. Default: standard error.
+  std::function<void(const std::string&)> log{};
+};
+
+}  // namespace amp
+}  // namespace lockstep

@@ -1,0 +1,20 @@
+#pragma once
+
+#include <functional>
+#include <utility>
+
+namespace lockstep {
+
+/// Keeps a mode switched on until it is destroyed, which is before whatever returned it.
+class [[nodiscard]] Scope {
+ public:
+  explicit Scope(std::function<void()> on_exit) : on_exit_(std::move(on_exit)) {}
+  ~Scope() { on_exit_(); }
+  Scope(const Scope&) = delete;
+  Scope& operator=(const Scope&) = delete;
+
+ private:
+  std::function<void()> on_exit_;
+};
+
+}  // namespace lockstep

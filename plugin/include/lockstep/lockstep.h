@@ -1,0 +1,15 @@
+#pragma once
+
+// All of Lockstep, with the optimizers that it fuses.
+
+#include <lockstep/amp/amp.h>
+#include <lockstep/ddp/distributed_data_parallel.h>
+#include <lockstep/ddp/sync_batch_norm.h>
+#include <lockstep/ddp/world.h>
+#include <lockstep/plugin/hooks.h>
+#include <lockstep/plugin/plugin.h>
+#include <lockstep/plugin/safetensors.h>
+#include <lockstep/samplers/distributed_sampler.h>
+#include <torch/optim/adam.h>
+#include <torch/optim/adamw.h>
+#include <torch/optim/sgd.h>

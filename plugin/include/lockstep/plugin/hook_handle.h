@@ -1,0 +1,23 @@
+#pragma once
+
+#include <memory>
+#include <utility>
+
+namespace lockstep {
+
+/// Removes a hook. Dropping the handle leaves the hook in place.
+class HookHandle {
+ public:
+  HookHandle() = default;
+  explicit HookHandle(std::weak_ptr<bool> active) : active_(std::move(active)) {}
+
+  /// Safe at any time: twice, from inside a hook, or after the plugin is gone.
+  void remove() const {
+    if (const auto active = active_.lock()) *active = false;
+  }
+
+ private:
+  std::weak_ptr<bool> active_;
+};
+
+}  // namespace lockstep

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <lockstep/amp/options.h>
+#include <lockstep/ddp/options.h>
+
+namespace lockstep {
+
+/// All ranks pass the same values.
+struct PluginOptions {
+  // Precision, clipping and accumulation: amp::Options describes each.
+  OptLevel opt_level = OptLevel::O0;
+  std::optional<c10::ScalarType> half_dtype{};
+  std::optional<bool> keep_norms_fp32{};
+  std::vector<std::string> keep_fp32{};
+  std::optional<bool> master_weights{};
+  std::optional<LossScale> loss_scale{};
+  bool fp32_gradients = false;
+  std::optional<double> max_grad_norm{};
+  GradNorm grad_norm = GradNorm::l2;
+  std::optional<double> max_grad_value{};
+  std::int64_t accumulation_steps = 1;
+  std::int64_t max_consecutive_skips = 50;
+
+  /// Each rank keeps and updates 1/N of the masters and moments. Only for Adam, AdamW and SGD.
+  bool shard_optimizer = false;
+  ddp::Options distributed{};
+};
+
+struct SaveOptions {
+  /// How many of the latest checkpoints stay. 0 keeps all.
+  int keep_last = 3;
+  /// Rank 0's score for this checkpoint. The one with the lowest stays as the best.
+  std::optional<double> metric{};
+};
+
+}  // namespace lockstep

@@ -1,0 +1,204 @@
+#pragma once
+
+#include <lockstep/amp/amp.h>
+#include <lockstep/ddp/world.h>
+#include <lockstep/plugin/hook_handle.h>
+#include <lockstep/plugin/options.h>
+#include <torch/optim/schedulers/lr_scheduler.h>
+
+#include <cstdint>
+#include <exception>
+#include <filesystem>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+namespace lockstep {
+
+namespace samplers {
+class DistributedSampler;
+}
+
+/// How a hook's or a host's own state goes into checkpoints. Each function gets only that state.
+struct StateHooks {
+  /// Runs on all ranks; rank 0's result is stored.
+  std::function<StateDict()> save{};
+  /// Optional. Throws if the state does not fit, before anything has been loaded.
+  std::function<void(const StateDict&)> check{};
+  /// Runs on all ranks, after the weights and optimizers have been loaded.
+  std::function<void(const StateDict&)> load{};
+};
+
+/// Mixed precision and data parallelism for a host's training loop, with one loss scale.
+///
+/// The models and optimizers stay the host's own, and outlive every call. Calls marked collective
+/// are made by every rank in the same order, and throw what World's do. No call waits for the
+/// device unless it says so.
+class Plugin {
+ public:
+  /// Collective. Checks that the ranks agree, or throws DivergenceError; gives all of them rank 0's
+  /// parameters and buffers; casts the model; and adopts the optimizer's state. The model is
+  /// already on world.device(). Throws UsageError for bad options.
+  Plugin(const World& world, torch::nn::Module& model, torch::optim::Optimizer& optimizer,
+         const PluginOptions& options = {}, const CallSite& site = {});
+  /// The same for models and optimizers that share a loss.
+  Plugin(const World& world, const Models& models, const Optimizers& optimizers,
+         const PluginOptions& options = {}, const CallSite& site = {});
+  /// Gives the parameters their fp32 values back, without communicating. Sharded masters and
+  /// moments are lost unless detach() came first.
+  ~Plugin();
+  Plugin(const Plugin&) = delete;
+  Plugin& operator=(const Plugin&) = delete;
+
+  // Forward. Any rank may run one at any time.
+
+  /// Runs the forward hooks, and sets the opt level's autocast between them.
+  class [[nodiscard]] PrecisionScope {
+   public:
+    explicit PrecisionScope(Plugin& plugin);
+    ~PrecisionScope() noexcept(false);
+    PrecisionScope(const PrecisionScope&) = delete;
+    PrecisionScope& operator=(const PrecisionScope&) = delete;
+
+   private:
+    Plugin& plugin_;
+    int exceptions_ = std::uncaught_exceptions();
+    std::optional<amp::Autocast> autocast_;
+  };
+  PrecisionScope precision_scope() { return PrecisionScope(*this); }
+
+  /// Calls `function` in a precision scope, and returns its result.
+  template <typename Function>
+  decltype(auto) forward(Function&& function) {
+    const PrecisionScope scope(*this);
+    return std::forward<Function>(function)();
+  }
+
+  /// An input in the type that the model takes: half at O3, else unchanged.
+  at::Tensor cast_input(const at::Tensor& input) const;
+
+  /// Collective. Runs data-dependent initialisation on rank 0, in a precision scope, and gives all
+  /// ranks its parameters and buffers.
+  void initialize(const std::function<void()>& work, const CallSite& site = {});
+
+  // Backward.
+
+  /// Scales `loss`, runs backward and averages the gradients while it runs; `.grad` stays scaled.
+  /// Ranks may call it any number of times in a step, or not at all. If it throws on one rank, the
+  /// others throw PeerError from their current call and the step's gradients are discarded.
+  void backward(const at::Tensor& loss, const BackwardOptions& options = {},
+                const CallSite& site = {});
+  /// The same, but passes the scaled loss to `run`, which runs backward itself.
+  void scale_loss(const at::Tensor& loss, const std::function<void(const at::Tensor&)>& run,
+                  const BackwardOptions& options = {}, const CallSite& site = {});
+  /// torch::autograd::grad of the sum of `outputs`, computed under the loss scale and unscaled.
+  std::vector<at::Tensor> grad(const std::vector<at::Tensor>& outputs,
+                               const std::vector<at::Tensor>& inputs,
+                               const GradOptions& options = {});
+  /// Keeps each backward in the scope on this rank. Their gradients add up.
+  Scope no_sync();
+
+  /// Collective, idempotent. After it the gradients are averaged, unscaled, at least fp32 and free
+  /// to edit, in the same way on all ranks. Does nothing in a micro-batch other than a step's last.
+  void finalize_gradients(const CallSite& site = {});
+  /// For each parameter of the optimizers, its fp32 master or else itself, with its gradient.
+  /// Throws UsageError when the masters are sharded.
+  std::vector<at::Tensor> master_params();
+
+  // The step.
+
+  /// Collective. Reduces what is pending, unscales, clips, updates and clears the gradients. A
+  /// non-finite gradient on any rank skips the update on all. Waits for the device only with an
+  /// optimizer that is not fused, in the first steps, and when it compares the replicas.
+  StepResult step(const CallSite& site = {});
+  /// Collective. Takes the step now, with however many micro-batches have been accumulated.
+  StepResult flush(const CallSite& site = {});
+  /// Waits until the last step's result is known, and runs its on_update or on_overflow hooks if
+  /// they have not run. The next step does this by itself.
+  void synchronize();
+
+  /// An optimizer for a trainer that knows nothing else: it has the host optimizers' groups, whose
+  /// options it shares from step to step, and its step() is this plugin's.
+  torch::optim::Optimizer& as_optimizer();
+
+  /// Collective. World::join(), then compares the replicas.
+  void join(const CallSite& site = {});
+  /// World::stop_requested(), but false between the micro-batches of a step.
+  bool stop_requested() const;
+
+  /// Steps taken, skipped ones included.
+  std::int64_t steps() const;
+  /// Updates applied. Calls synchronize().
+  std::int64_t updates();
+  /// The scale that the next backward uses. Waits for the device.
+  double loss_scale() const;
+  /// The half type in use; none at O0.
+  std::optional<c10::ScalarType> half_dtype() const;
+  const World& world() const;
+  const Optimizers& optimizers() const;
+  /// Each parameter once, in the same order on all ranks.
+  std::vector<std::pair<std::string, at::Tensor>> named_parameters() const;
+  /// The L2 norm of each of named_parameters()' gradients, 0 where there is none: fp64, on the
+  /// device. Throws UsageError unless the gradients are final.
+  at::Tensor grad_norms();
+
+  // Hooks. Those of a kind run in the order they were added, on every rank, joined ones too.
+  // In a step: before_forward, after_forward, on_gradients, on_update or on_overflow, on_step.
+
+  HookHandle before_forward(std::function<void()> hook);
+  HookHandle after_forward(std::function<void()> hook);
+  /// When the gradients become final, before clipping. They may be non-finite.
+  HookHandle on_gradients(std::function<void()> hook);
+  /// After an applied update, and after an overflow. On a GPU these two run in the next
+  /// synchronize(), so they make no collective call.
+  HookHandle on_update(std::function<void(const StepResult&)> hook);
+  HookHandle on_overflow(std::function<void(const StepResult&)> hook);
+  /// At the end of each step, applied or skipped.
+  HookHandle on_step(std::function<void(const StepResult&)> hook);
+  /// Saves and loads more state under `name`. A checkpoint without it is refused.
+  HookHandle add_state(const std::string& name, StateHooks hooks);
+
+  /// Steps `scheduler` after each applied update, and checkpoints its count. It outlives the hook.
+  HookHandle add_scheduler(torch::optim::LRScheduler& scheduler,
+                           const std::string& name = "scheduler");
+  /// Checkpoints the position of `sampler`.
+  HookHandle add_sampler(const samplers::DistributedSampler& sampler,
+                         const std::string& name = "sampler");
+
+  // Checkpoints. Only rank 0 needs to see the files. These wait for the device, and throw
+  // CheckpointError on all ranks.
+
+  /// Collective, between steps. Publishes a checkpoint under `root` atomically; returns its path.
+  std::filesystem::path save(const std::filesystem::path& root, const SaveOptions& options = {},
+                             const CallSite& site = {});
+  /// Collective. Loads one checkpoint, or the newest under a root. It may come from any number of
+  /// ranks and any opt level. Nothing changes unless all of it is sound and fits.
+  void load(const std::filesystem::path& path, const CallSite& site = {});
+  /// Collective. Loads the newest usable checkpoint under `root`, and logs those it passes over.
+  /// Returns nothing if there is no checkpoint; throws if there are only unusable ones.
+  std::optional<std::filesystem::path> resume(const std::filesystem::path& root,
+                                              const CallSite& site = {});
+
+  /// A CPU copy of the parameters, with the masters' precision, and of the buffers. Collective only
+  /// when the masters are sharded.
+  StateDict weights(const CallSite& site = {});
+  /// Writes weights() as safetensors. When sharded it is collective, and rank 0 writes.
+  void export_weights(const std::filesystem::path& file, const CallSite& site = {});
+  /// Collective. Sets weights, masters and buffers from a safetensors file or a checkpoint, and
+  /// leaves the optimizers alone. Names may carry a "module." prefix.
+  void load_weights(const std::filesystem::path& path, const CallSite& site = {});
+
+  /// Collective. Leaves the models and optimizers as plain fp32 LibTorch objects with the trained
+  /// values. Later calls throw UsageError.
+  void detach(const CallSite& site = {});
+
+ private:
+  struct Impl;
+  Impl& impl() const;
+  std::unique_ptr<Impl> impl_;
+};
+
+}  // namespace lockstep
