@@ -1,0 +1,210 @@
+#pragma once
+
+// The CPU's loops, written once. See Note [One source for all processors].
+//
+// A target gives the vector types Floats, Doubles, Bits and Words, all of one size, and:
+//   sqrt(Floats), sqrt(Doubles)                     correctly rounded
+//   low(Floats), high(Floats)                       half of the lanes, as Doubles
+//   load_half(const Half*), store_half(Half*, Floats), round(Half, Floats)
+
+#include "cpu/loops.h"
+
+namespace lockstep::kernels {
+
+/// Scalar's calls, on a target's vectors.
+template <class Target>
+struct Vector : Target {
+  template <class Stored>
+  static constexpr std::int64_t kWidth = sizeof(typename Target::Floats) / sizeof(Real<Stored>);
+
+  template <class Stored>
+  LOCKSTEP_INLINE static auto load(const Stored* from) {
+    if constexpr (kIsHalf<Stored>) {
+      return Target::load_half(from);
+    } else if constexpr (std::is_same_v<Stored, float>) {
+      return read<typename Target::Floats>(from);
+    } else {
+      return read<typename Target::Doubles>(from);
+    }
+  }
+
+  template <class Stored, class Value>
+  LOCKSTEP_INLINE static void store(Stored* to, Value value) {
+    if constexpr (kIsHalf<Stored>) {
+      Target::store_half(to, value);
+    } else {
+      memcpy(to, &value, sizeof value);
+    }
+  }
+
+  template <class Value>
+  LOCKSTEP_INLINE static Value read(const void* from) {
+    Value value;
+    memcpy(&value, from, sizeof value);
+    return value;
+  }
+};
+
+template <class Target>
+class VectorLoops {
+ public:
+  static constexpr Loops named(const char* name) {
+    return {name, &measure, &update, &rescale, &checksum};
+  }
+
+ private:
+  using Wide = Vector<Target>;
+  using Doubles = typename Target::Doubles;
+  using Words = typename Target::Words;
+
+  // Element i of a chunk is summed in lane i % kLanes, however many lanes a register holds.
+  static constexpr int kLanes = 32;
+  static constexpr int kPerRegister = sizeof(Doubles) / sizeof(double);
+  static constexpr int kRegisters = kLanes / kPerRegister;
+
+  // NOLINTBEGIN(*-avoid-c-arrays): std::array's members would be shared among the targets.
+  template <bool kFollowPeak, class Grad>
+  LOCKSTEP_INLINE static void accumulate_row(const Grad* row, Doubles* sums, Doubles* peaks) {
+#pragma GCC unroll 8
+    for (int r = 0; r < kRegisters; r += 2) {
+      const Grad* from = row + r * kPerRegister;
+      if constexpr (std::is_same_v<Grad, double>) {
+        accumulate<kFollowPeak>(sums[r], peaks[r], Wide::load(from));
+        accumulate<kFollowPeak>(sums[r + 1], peaks[r + 1], Wide::load(from + kPerRegister));
+      } else {
+        const auto values = Wide::load(from);
+        accumulate<kFollowPeak>(sums[r], peaks[r], Target::low(values));
+        accumulate<kFollowPeak>(sums[r + 1], peaks[r + 1], Target::high(values));
+      }
+    }
+  }
+
+  template <bool kFollowPeak, class Grad>
+  static Partial measure_as(const Grad* grad, Range range) {
+    Doubles sums[kRegisters] = {};
+    Doubles peaks[kRegisters] = {};
+    std::int64_t i = range.begin;
+    for (; i + kLanes <= range.end; i += kLanes) accumulate_row<kFollowPeak>(grad + i, sums, peaks);
+    if (i < range.end) {
+      Grad padded[kLanes] = {};
+      memcpy(padded, grad + i, (range.end - i) * sizeof(Grad));
+      accumulate_row<kFollowPeak>(padded, sums, peaks);
+    }
+    // Fold the upper half of the lanes onto the lower until one is left.
+#pragma GCC unroll 4
+    for (int half = kRegisters / 2; half > 0; half /= 2) {
+#pragma GCC unroll 8
+      for (int r = 0; r < half; ++r) {
+        sums[r] += sums[r + half];
+        if constexpr (kFollowPeak) peaks[r] = raise_peak(peaks[r], peaks[r + half]);
+      }
+    }
+    Partial lanes[kPerRegister];
+    for (int lane = 0; lane < kPerRegister; ++lane) lanes[lane] = {sums[0][lane], peaks[0][lane]};
+    for (int half = kPerRegister / 2; half > 0; half /= 2) {
+      for (int lane = 0; lane < half; ++lane)
+        lanes[lane] = combine(lanes[lane], lanes[lane + half]);
+    }
+    return make_partial<kFollowPeak>(lanes[0].sum_of_squares, lanes[0].peak);
+  }
+  // NOLINTEND(*-avoid-c-arrays)
+
+  static Partial measure(const Task& task, Range range, Norm norm) {
+    return with_type(task.grad_type, [&](auto stored) {
+      using Grad = decltype(stored);
+      const auto* grad = static_cast<const Grad*>(task.grad);
+      return norm == Norm::l2 ? measure_as<!kSumShowsOverflow<Grad>>(grad, range)
+                              : measure_as<true>(grad, range);
+    });
+  }
+
+  /// Copied out of the task, so that the compiler need not reload them after each store.
+  template <class Weight, class Grad>
+  struct Operands {
+    const Grad* grad;
+    Weight* weight;
+    float* master;
+    Real<Weight>* first;
+    Real<Weight>* second;
+    Real<Weight>* second_peak;
+    Rescaling<Real<Weight>> rescaling;
+    Coefficients<Real<Weight>> coefficients;
+  };
+
+  template <class Lanes, class Weight, class Grad>
+  LOCKSTEP_INLINE static void update_at(const Operands<Weight, Grad>& x, std::int64_t i) {
+    const int states = x.coefficients.form.states;
+    auto weight = Lanes::load(x.weight + i);
+    using Value = decltype(weight);
+    if constexpr (kIsHalf<Weight>) {
+      if (x.master) weight = reconcile<Lanes>(Weight{}, weight, Lanes::load(x.master + i));
+    }
+    Value first = states > 0 ? Lanes::load(x.first + i) : Value{};
+    Value second = states > 1 ? Lanes::load(x.second + i) : Value{};
+    Value second_peak = states > 2 ? Lanes::load(x.second_peak + i) : Value{};
+    const Value grad = x.rescaling(Lanes::load(x.grad + i));
+    weight = optimize<Lanes>(x.coefficients, grad, weight, first, second, second_peak);
+    if (states > 0) Lanes::store(x.first + i, first);
+    if (states > 1) Lanes::store(x.second + i, second);
+    if (states > 2) Lanes::store(x.second_peak + i, second_peak);
+    if constexpr (kIsHalf<Weight>) {
+      if (x.master) Lanes::store(x.master + i, weight);
+    }
+    Lanes::store(x.weight + i, weight);
+  }
+
+  template <class Weight, class Grad>
+  static void update_as(const Task& task, Range range, double multiplier, double clip_value) {
+    using T = Real<Weight>;
+    constexpr std::int64_t kWidth = Wide::template kWidth<Weight>;
+    const Operands<Weight, Grad> operands{static_cast<const Grad*>(task.grad),
+                                          static_cast<Weight*>(task.weight),
+                                          task.master,
+                                          static_cast<T*>(task.first),
+                                          static_cast<T*>(task.second),
+                                          static_cast<T*>(task.second_peak),
+                                          make_rescaling<T>(multiplier, clip_value),
+                                          narrow<T>(task.coefficients)};
+    std::int64_t i = range.begin;
+    for (; i + kWidth <= range.end; i += kWidth) update_at<Wide>(operands, i);
+    for (; i < range.end; ++i) update_at<Scalar>(operands, i);
+  }
+
+  static void update(const Task& task, Range range, double multiplier, double clip_value) {
+    with_types(task.weight_type, task.grad_type != task.weight_type, [&](auto weight, auto grad) {
+      update_as<decltype(weight), decltype(grad)>(task, range, multiplier, clip_value);
+    });
+  }
+
+  static void rescale(const Task& task, Range range, double multiplier, double clip_value) {
+    with_types(task.grad_type, task.grad_type != task.weight_type, [&](auto grad, auto result) {
+      using Grad = decltype(grad);
+      constexpr std::int64_t kWidth = Wide::template kWidth<Grad>;
+      const auto rescaling = make_rescaling<Real<Grad>>(multiplier, clip_value);
+      const auto* from = static_cast<const Grad*>(task.grad);
+      auto* to = static_cast<decltype(result)*>(task.weight);
+      const std::int64_t end = range.end;
+      std::int64_t i = range.begin;
+      for (; i + kWidth <= end; i += kWidth) Wide::store(to + i, rescaling(Wide::load(from + i)));
+      for (; i < end; ++i) Scalar::store(to + i, rescaling(Scalar::load(from + i)));
+    });
+  }
+
+  static std::uint64_t checksum(const Task& task, Range range) {
+    constexpr std::int64_t kBytes = sizeof(Words);
+    const auto* data = static_cast<const unsigned char*>(task.grad);
+    Words offsets{};
+    for (int lane = 0; lane < kPerRegister; ++lane) offsets[lane] = range.begin + 8L * lane;
+    Words sums{};
+    std::int64_t i = range.begin;
+    for (; i + kBytes <= range.end; i += kBytes, offsets += sizeof(Words)) {
+      sums += hash_word(Wide::template read<Words>(data + i), offsets, task.size);
+    }
+    std::uint64_t sum = 0;
+    for (int lane = 0; lane < kPerRegister; ++lane) sum += sums[lane];
+    for (; i < range.end; i += 8) sum += hash_bytes(data, i, task.size);
+    return sum;
+  }
+};
+
+}  // namespace lockstep::kernels

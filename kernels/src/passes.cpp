@@ -1,0 +1,103 @@
+#include <ATen/ops/empty.h>
+#include <c10/core/InferenceMode.h>
+#include <c10/util/StringUtil.h>
+#include <lockstep/kernels/detail/passes.h>
+#include <lockstep/kernels/error.h>
+
+#include <vector>
+
+#include "backend.h"
+#include "cpu/loops.h"
+
+namespace lockstep::kernels {
+namespace {
+
+/// `device` is a tensor's, so that it has an index.
+std::unique_ptr<Backend> backend_for(c10::Device device) {
+  if (device.is_cpu()) return make_cpu_backend(preferred_loops());
+  if (device.is_cuda()) return make_cuda_backend(device.index());
+  throw UsageError(
+      c10::str("[kernels] Tensors on ", device, " are not supported. Use cpu or cuda."));
+}
+
+at::Tensor initial_status(c10::Device device) {
+  const c10::InferenceMode writable_later(false);
+  at::Tensor status = at::empty({sizeof(Status) / sizeof(double)}, at::kDouble);
+  new (status.data_ptr()) Status{};
+  return status.to(device);
+}
+
+}  // namespace
+
+Type type_of(c10::ScalarType dtype) {
+  switch (dtype) {
+    case at::kFloat:
+      return Type::f32;
+    case at::kDouble:
+      return Type::f64;
+    case at::kBFloat16:
+      return Type::bf16;
+    case at::kHalf:
+      return Type::f16;
+    default:
+      throw UsageError(c10::str("[kernels] Cannot train a tensor of type ", dtype,
+                                ". Use Float, Double, BFloat16 or Half."));
+  }
+}
+
+struct Passes::Impl {
+  explicit Impl(c10::Device device)
+      : status(initial_status(device)), backend(backend_for(status.device())) {}
+
+  Status* status_data() const { return static_cast<Status*>(status.data_ptr()); }
+
+  at::Tensor status;
+  std::unique_ptr<Backend> backend;
+  Plan plan;
+};
+
+Passes::Passes(c10::Device device) : impl_(std::make_unique<Impl>(device)) {}
+
+Passes::~Passes() = default;
+
+const at::Tensor& Passes::status() const {
+  return impl_->status;
+}
+
+void Passes::measure(std::span<const Segment> segments, const Decision& decision) {
+  impl_->backend->measure(impl_->plan.for_reading(segments), decision, impl_->status_data());
+}
+
+void Passes::update(std::span<const Segment> segments, double clip_value) {
+  impl_->backend->update(impl_->plan.for_update(segments), impl_->status_data(), clip_value);
+}
+
+void Passes::rescale(std::span<const Segment> segments, double clip_value) {
+  impl_->backend->rescale(impl_->plan.for_rescale(segments), impl_->status_data(), clip_value);
+}
+
+at::Tensor Passes::norms(std::span<const Segment> segments) {
+  at::Tensor result = at::empty({std::ssize(segments)}, impl_->status.options());
+  impl_->backend->norms(impl_->plan.for_reading(segments), result.data_ptr<double>());
+  return result;
+}
+
+at::Tensor checksums(std::span<const at::Tensor> tensors, c10::Device device) {
+  at::Tensor result = at::empty({std::ssize(tensors)}, at::device(device).dtype(at::kLong));
+  std::vector<std::span<std::byte>> buffers;
+  buffers.reserve(tensors.size());
+  for (const at::Tensor& tensor : tensors) {
+    if (!tensor.defined() || tensor.layout() != at::kStrided ||
+        tensor.device() != result.device() || !tensor.is_non_overlapping_and_dense()) {
+      throw UsageError(c10::str("[kernels] Tensor ", buffers.size(), " needs to be dense and on ",
+                                result.device(), " for a checksum. Pass a contiguous copy."));
+    }
+    buffers.emplace_back(static_cast<std::byte*>(tensor.data_ptr()), tensor.nbytes());
+  }
+  Plan plan;
+  backend_for(result.device())
+      ->checksums(plan.for_checksums(buffers), static_cast<std::uint64_t*>(result.data_ptr()));
+  return result;
+}
+
+}  // namespace lockstep::kernels

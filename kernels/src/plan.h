@@ -1,0 +1,36 @@
+#pragma once
+
+#include <cstddef>
+#include <span>
+#include <vector>
+
+#include "task.h"
+
+namespace lockstep::kernels {
+
+/// The work of one pass, for any device: one task for each segment, empty ones included.
+///
+/// Each call replaces the last plan and reuses its memory. It throws UsageError for a segment that
+/// breaks the contract in segment.h.
+class Plan {
+ public:
+  const Plan& for_reading(std::span<const Segment> segments);
+  const Plan& for_update(std::span<const Segment> segments);
+  const Plan& for_rescale(std::span<const Segment> segments);
+  const Plan& for_checksums(std::span<const std::span<std::byte>> buffers);
+
+  std::span<const Task> tasks() const { return tasks_; }
+  std::int64_t chunks() const { return chunks_; }
+  std::int64_t elements() const { return elements_; }
+
+ private:
+  void clear();
+  Task& append(const Segment& segment);
+  void require(bool condition, const char* fault) const;
+
+  std::vector<Task> tasks_;
+  std::int64_t chunks_ = 0;
+  std::int64_t elements_ = 0;
+};
+
+}  // namespace lockstep::kernels
