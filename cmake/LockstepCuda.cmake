@@ -8,6 +8,8 @@ endif()
 if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES)
   set(CMAKE_CUDA_ARCHITECTURES 75-real 80-real 90)
 endif()
+# One runtime in the process: the shared one that LibTorch uses, linked below.
+set(CMAKE_CUDA_RUNTIME_LIBRARY None)
 enable_language(CUDA)
 
 # The wheel keeps the CUDA runtime and NCCL that LibTorch was built with beside it.

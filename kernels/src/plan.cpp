@@ -130,7 +130,7 @@ Task& Plan::append(const Segment& segment) {
                                         .coefficients = {}});
   require(segment.size >= 0, "has a negative size");
   require(segment.size == 0 || segment.grad != nullptr, "has no gradient");
-  chunks_ += (segment.size + kChunkSize - 1) / kChunkSize;
+  chunks_ += chunks_in(segment.size);
   elements_ += segment.size;
   return task;
 }

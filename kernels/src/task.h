@@ -10,6 +10,10 @@ namespace lockstep::kernels {
 /// CUDA block. Sums go chunk by chunk in a fixed order, whoever computes them.
 constexpr std::int64_t kChunkSize = 16384;
 
+LOCKSTEP_INLINE std::int64_t chunks_in(std::int64_t elements) {
+  return (elements + kChunkSize - 1) / kChunkSize;
+}
+
 /// A checked Segment, with its place among the others. A checksum's task counts bytes of `grad`.
 struct Task {
   void* grad;
@@ -36,6 +40,33 @@ struct Range {
 LOCKSTEP_INLINE Range range_of(const Task& task, std::int64_t chunk) {
   const std::int64_t begin = (chunk - task.first_chunk) * kChunkSize;
   return {begin, task.size - begin < kChunkSize ? task.size : begin + kChunkSize};
+}
+
+/// A task for pass 2 in its own types. As a local copy it is not reloaded after each store.
+template <class Weight, class Grad>
+struct Operands {
+  const Grad* grad;
+  Weight* weight;
+  float* master;
+  Real<Weight>* first;
+  Real<Weight>* second;
+  Real<Weight>* second_peak;
+  Rescaling<Real<Weight>> rescaling;
+  Coefficients<Real<Weight>> coefficients;
+};
+
+template <class Weight, class Grad>
+LOCKSTEP_INLINE Operands<Weight, Grad> operands_of(const Task& task, double multiplier,
+                                                   double clip_value) {
+  using T = Real<Weight>;
+  return {static_cast<const Grad*>(task.grad),
+          static_cast<Weight*>(task.weight),
+          task.master,
+          static_cast<T*>(task.first),
+          static_cast<T*>(task.second),
+          static_cast<T*>(task.second_peak),
+          make_rescaling<T>(multiplier, clip_value),
+          narrow<T>(task.coefficients)};
 }
 
 }  // namespace lockstep::kernels

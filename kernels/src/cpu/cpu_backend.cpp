@@ -32,7 +32,7 @@ void for_each_chunk(const Plan& plan, const Fn& fn) {
         for (; task != tasks.end() && task->first_element < end; ++task) {
           const std::int64_t skipped = std::max<std::int64_t>(begin - task->first_element, 0);
           const std::int64_t limit = std::min(task->size, end - task->first_element);
-          for (auto i = (skipped + kChunkSize - 1) / kChunkSize; i * kChunkSize < limit; ++i) {
+          for (auto i = chunks_in(skipped); i * kChunkSize < limit; ++i) {
             fn(*task, range_of(*task, task->first_chunk + i), task->first_chunk + i);
           }
         }
@@ -41,7 +41,7 @@ void for_each_chunk(const Plan& plan, const Fn& fn) {
 
 template <class T>
 std::span<const T> chunks_of(const Task& task, const std::vector<T>& all) {
-  return std::span(all).subspan(task.first_chunk, (task.size + kChunkSize - 1) / kChunkSize);
+  return std::span(all).subspan(task.first_chunk, chunks_in(task.size));
 }
 
 Partial total_of(std::span<const Partial> partials) {

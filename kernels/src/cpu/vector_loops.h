@@ -62,7 +62,7 @@ class VectorLoops {
   static constexpr int kPerRegister = sizeof(Doubles) / sizeof(double);
   static constexpr int kRegisters = kLanes / kPerRegister;
 
-  // NOLINTBEGIN(*-avoid-c-arrays): std::array's members would be shared among the targets.
+  // Plain arrays, since std::array's members would be shared among the targets.
   template <bool kFollowPeak, class Grad>
   LOCKSTEP_INLINE static void accumulate_row(const Grad* row, Doubles* sums, Doubles* peaks) {
 #pragma GCC unroll 8
@@ -107,7 +107,6 @@ class VectorLoops {
     }
     return make_partial<kFollowPeak>(lanes[0].sum_of_squares, lanes[0].peak);
   }
-  // NOLINTEND(*-avoid-c-arrays)
 
   static Partial measure(const Task& task, Range range, Norm norm) {
     return with_type(task.grad_type, [&](auto stored) {
@@ -117,19 +116,6 @@ class VectorLoops {
                               : measure_as<true>(grad, range);
     });
   }
-
-  /// Copied out of the task, so that the compiler need not reload them after each store.
-  template <class Weight, class Grad>
-  struct Operands {
-    const Grad* grad;
-    Weight* weight;
-    float* master;
-    Real<Weight>* first;
-    Real<Weight>* second;
-    Real<Weight>* second_peak;
-    Rescaling<Real<Weight>> rescaling;
-    Coefficients<Real<Weight>> coefficients;
-  };
 
   template <class Lanes, class Weight, class Grad>
   LOCKSTEP_INLINE static void update_at(const Operands<Weight, Grad>& x, std::int64_t i) {
@@ -155,16 +141,8 @@ class VectorLoops {
 
   template <class Weight, class Grad>
   static void update_as(const Task& task, Range range, double multiplier, double clip_value) {
-    using T = Real<Weight>;
     constexpr std::int64_t kWidth = Wide::template kWidth<Weight>;
-    const Operands<Weight, Grad> operands{static_cast<const Grad*>(task.grad),
-                                          static_cast<Weight*>(task.weight),
-                                          task.master,
-                                          static_cast<T*>(task.first),
-                                          static_cast<T*>(task.second),
-                                          static_cast<T*>(task.second_peak),
-                                          make_rescaling<T>(multiplier, clip_value),
-                                          narrow<T>(task.coefficients)};
+    const auto operands = operands_of<Weight, Grad>(task, multiplier, clip_value);
     std::int64_t i = range.begin;
     for (; i + kWidth <= range.end; i += kWidth) update_at<Wide>(operands, i);
     for (; i < range.end; ++i) update_at<Scalar>(operands, i);

@@ -34,7 +34,7 @@ struct Segment {
   float* master = nullptr;
   /// fp64 for fp64 weights, else fp32. Adam: first moment, second moment and, only with AMSGrad,
   /// the latter's maximum. SGD: the momentum buffer, only when momentum is not zero.
-  void* state[3] = {};  // NOLINT(*-avoid-c-arrays): device code cannot index std::array
+  void* state[3] = {};  // device code cannot index std::array
   std::int64_t size = 0;
   /// The number of this update, from 1. At 1, SGD's buffer starts as the gradient.
   std::int64_t step = 1;

@@ -1,0 +1,86 @@
+#include <ATen/core/Tensor.h>
+#include <ATen/ops/empty.h>
+#include <c10/cuda/CUDAGuard.h>
+#include <c10/cuda/CUDAStream.h>
+
+#include <cstring>
+#include <vector>
+
+#include "backend.h"
+#include "cuda/launch.h"
+
+namespace lockstep::kernels {
+namespace {
+
+/// One call's hold on the device: its guard, its copy of the plan and its scratch memory.
+///
+/// All of that memory is released before the kernels have run, which LibTorch's allocators make
+/// safe. Device memory is reused only by later work on the stream that it was allocated on, and
+/// pinned memory only after the event that a non-blocking copy records.
+class Submission {
+ public:
+  Submission(c10::Device device, const Plan& plan)
+      : guard_(device),
+        queue_{c10::cuda::getCurrentCUDAStream(device.index()).stream(),
+               [this](std::size_t bytes) { return allocate(bytes).data_ptr(); }},
+        table_{upload(plan.tasks()), std::ssize(plan.tasks()), plan.chunks()} {}
+
+  const Queue& queue() const { return queue_; }
+  Table table() const { return table_; }
+
+ private:
+  at::Tensor allocate(std::size_t bytes) {
+    const auto options = at::device(guard_.current_device()).dtype(at::kByte);
+    return memory_.emplace_back(at::empty({static_cast<std::int64_t>(bytes)}, options));
+  }
+
+  const Task* upload(std::span<const Task> tasks) {
+    if (tasks.empty()) return nullptr;
+    const at::Tensor rows = allocate(tasks.size_bytes());
+    const at::Tensor staged = at::empty(rows.sizes(), at::dtype(at::kByte).pinned_memory(true));
+    std::memcpy(staged.data_ptr(), tasks.data(), tasks.size_bytes());
+    return static_cast<const Task*>(rows.copy_(staged, /*non_blocking=*/true).data_ptr());
+  }
+
+  c10::cuda::CUDAGuard guard_;
+  std::vector<at::Tensor> memory_;
+  Queue queue_;
+  Table table_;
+};
+
+class CudaBackend final : public Backend {
+ public:
+  explicit CudaBackend(c10::Device device) : device_(device) {}
+
+  void measure(const Plan& plan, const Decision& decision, Status* status) override {
+    submit(plan, launch_measure, decision, status);
+  }
+  void update(const Plan& plan, const Status* status, double clip_value) override {
+    submit(plan, launch_update, status, clip_value);
+  }
+  void rescale(const Plan& plan, const Status* status, double clip_value) override {
+    submit(plan, launch_rescale, status, clip_value);
+  }
+  void norms(const Plan& plan, double* out) override { submit(plan, launch_norms, out); }
+  void checksums(const Plan& plan, std::uint64_t* out) override {
+    submit(plan, launch_checksums, out);
+  }
+
+ private:
+  template <class Launcher, class... Arguments>
+  void submit(const Plan& plan, Launcher launcher, const Arguments&... arguments) const {
+    Submission submission(device_, plan);
+    launcher(submission.queue(), submission.table(), arguments...);
+  }
+
+  c10::Device device_;
+};
+
+}  // namespace
+
+std::unique_ptr<Backend> make_cuda_backend(int device_index) {
+  return std::make_unique<CudaBackend>(
+      c10::Device(c10::kCUDA, static_cast<c10::DeviceIndex>(device_index)));
+}
+
+}  // namespace lockstep::kernels

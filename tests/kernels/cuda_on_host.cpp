@@ -1,0 +1,75 @@
+#include "kernels/cuda_on_host.h"
+
+#include <algorithm>
+#include <vector>
+
+#include "cpu/float_mode.h"
+#include "cuda/threads.h"
+
+namespace lockstep::kernels::testing {
+namespace {
+
+/// Calls `fn(task, range, block, thread)` over the grid.
+template <class Fn>
+void run_grid(const Plan& plan, int threads, const Fn& fn) {
+  const FloatMode flush_as_the_device_does;
+  const auto tasks = plan.tasks();
+  for (std::int64_t block = 0; block < plan.chunks(); ++block) {
+    const Task& task = *(std::ranges::upper_bound(tasks, block, {}, &Task::first_chunk) - 1);
+    for (int thread = 0; thread < threads; ++thread) fn(task, range_of(task, block), block, thread);
+  }
+}
+
+class CudaOnHost final : public Backend {
+ public:
+  void measure(const Plan& plan, const Decision& decision, Status* status) override {
+    std::vector<Partial> partials(plan.chunks());
+    run_grid(plan, kBlockThreads, [&](const Task& task, Range range, auto block, int thread) {
+      partials[block] =
+          combine(partials[block], measure_thread<Scalar>(task, range, thread, decision.norm));
+    });
+    Partial total{};
+    for (int thread = 0; thread < kBlockThreads; ++thread) {
+      total = combine(total, gather_thread(partials.data(), plan.chunks(), thread));
+    }
+    decide(total, decision, *status);
+  }
+
+  void update(const Plan& plan, const Status* status, double clip_value) override {
+    run_grid(plan, kBlockThreads, [&](const Task& task, Range range, auto /*block*/, int thread) {
+      update_thread<Scalar>(task, range, thread, *status, clip_value);
+    });
+  }
+
+  void rescale(const Plan& plan, const Status* status, double clip_value) override {
+    run_grid(plan, kBlockThreads, [&](const Task& task, Range range, auto /*block*/, int thread) {
+      rescale_thread<Scalar>(task, range, thread, *status, clip_value);
+    });
+  }
+
+  void norms(const Plan& plan, double* out) override {
+    const std::span norms(out, plan.tasks().size());
+    std::ranges::fill(norms, 0);
+    run_grid(plan, kBlockThreads, [&](const Task& task, Range range, auto /*block*/, int thread) {
+      norms[&task - plan.tasks().data()] +=
+          measure_thread<Scalar>(task, range, thread, Norm::l2).sum_of_squares;
+    });
+    for (double& norm : norms) norm = std::sqrt(norm);
+  }
+
+  void checksums(const Plan& plan, std::uint64_t* out) override {
+    std::fill_n(out, plan.tasks().size(), 0);
+    run_grid(plan, kChecksumThreads,
+             [&](const Task& task, Range range, auto /*block*/, int thread) {
+               out[&task - plan.tasks().data()] += checksum_thread(task, range, thread);
+             });
+  }
+};
+
+}  // namespace
+
+std::unique_ptr<Backend> make_cuda_on_host() {
+  return std::make_unique<CudaOnHost>();
+}
+
+}  // namespace lockstep::kernels::testing

@@ -1,0 +1,108 @@
+// The entry points: dispatch, refusals and sizes that only a GPU holds.
+
+#include <ATen/Version.h>
+#include <gmock/gmock.h>
+#include <lockstep/kernels/error.h>
+#include <torch/cuda.h>
+
+#include <cstdlib>
+
+#include "cpu/loops.h"
+#include "kernels/engines.h"
+
+namespace lockstep::kernels::testing {
+namespace {
+
+auto refuses(const char* words) {
+  return ::testing::ThrowsMessage<UsageError>(::testing::HasSubstr(words));
+}
+
+TEST(Dispatch, FollowsLibTorchsInstructionSet) {
+  const std::string capability = at::get_cpu_capability();
+  const char* expected = capability == "AVX512" ? "avx512"
+                         : capability == "AVX2" ? "avx2"
+                                                : "default";
+  EXPECT_STREQ(preferred_loops().name, expected);
+  if (const char* requested = std::getenv("ATEN_CPU_CAPABILITY")) {
+    EXPECT_STREQ(preferred_loops().name, requested);
+  }
+}
+
+TEST(Passes, StepsWithTheScaleThatTheCallerWrote) {
+  const auto device = all_engines().back().device;
+  const auto grad = at::tensor({6.0F, 8.0F}).to(device);
+  const auto weight = at::zeros_like(grad);
+  std::array segments{segment_of(grad, weight)};
+  segments[0].hyper = {.rule = Rule::sgd, .lr = 1};
+
+  Passes passes(device);
+  passes.status()[offsetof(Status, scale) / sizeof(double)] = 2;
+  passes.measure(segments, {});
+  passes.update(segments, 3.5);
+  EXPECT_EQ(passes.status()[offsetof(Status, norm) / sizeof(double)].item<double>(), 5);
+  EXPECT_TRUE(weight.cpu().equal(at::tensor({-3.0F, -3.5F})));
+  EXPECT_EQ(passes.norms(segments).item<double>(), 10);
+  passes.rescale(segments, kInfinity);
+  EXPECT_TRUE(weight.cpu().equal(at::tensor({3.0F, 4.0F})));
+}
+
+TEST(Passes, RefusesABadSegmentBeforeWritingAnything) {
+  Engine engine(cpu_engines().front());
+  const Parameter parameter(engine, at::ones({4}), all_layouts().front());
+  parameter.grad.fill_(1);
+  const auto before = parameter.bytes();
+  const Segment good = parameter.segment(kAdam, 1);
+  Passes passes(at::kCPU);
+  const auto update_after = [&](void (*spoil)(Segment&)) {
+    return [&, spoil] {
+      std::array segments{good, good};
+      spoil(segments[1]);
+      passes.update(segments, kInfinity);
+    };
+  };
+  EXPECT_THAT(update_after([](Segment& s) { s.size = -1; }), refuses("Segment 1 has a negative"));
+  EXPECT_THAT(update_after([](Segment& s) { s.grad = nullptr; }), refuses("no gradient"));
+  EXPECT_THAT(update_after([](Segment& s) { s.weight = nullptr; }), refuses("no weight"));
+  EXPECT_THAT(update_after([](Segment& s) { s.state[1] = nullptr; }), refuses("lacks a state"));
+  EXPECT_THAT(update_after([](Segment& s) { s.step = 0; }), refuses("step below 1"));
+  EXPECT_THAT(update_after([](Segment& s) { s.grad_type = Type::f16; }), refuses("weight's type"));
+  EXPECT_THAT(update_after([](Segment& s) { s.master = static_cast<float*>(s.weight); }),
+              refuses("only half weights"));
+  const auto half = at::zeros({4}, at::kHalf);
+  EXPECT_THAT([&] { passes.rescale(std::array{segment_of(parameter.grad, half)}, 1); },
+              refuses("destination"));
+  EXPECT_TRUE(parameter.bytes().equal(before));
+}
+
+TEST(Passes, RefusesOtherDtypesDevicesAndStrides) {
+  EXPECT_THAT([] { type_of(at::kComplexFloat); }, refuses("ComplexFloat"));
+  EXPECT_THAT([] { const Passes passes(at::kMeta); }, refuses("cpu or cuda"));
+  const std::array tensors{at::ones({2, 3}).t(), at::ones({8}).slice(0, 0, 8, 2)};
+  EXPECT_THAT([&] { checksums(tensors, at::kCPU); }, refuses("Tensor 1 needs to be dense"));
+}
+
+TEST(Gpu, ReachesPastTwoToTheThirtyOneElements) {
+  if (!torch::cuda::is_available()) GTEST_SKIP() << "needs a GPU with 9 GB free";
+  constexpr std::int64_t kSize = (1L << 31) + kChunkSize + 5;
+  const auto grad = at::ones({kSize}, at::device(at::kCUDA).dtype(at::kHalf));
+  const auto weight = at::zeros_like(grad);
+  const auto before = checksums({&grad, 1}, grad.device());
+  grad[kSize - 1] = 3;
+  EXPECT_FALSE(checksums({&grad, 1}, grad.device()).equal(before));
+
+  std::array segments{segment_of(grad, weight)};
+  segments[0].hyper = {.rule = Rule::sgd, .lr = 1};
+  Passes passes(grad.device());
+  EXPECT_DOUBLE_EQ(passes.norms(segments).item<double>(), std::sqrt(kSize + 8.0));
+  passes.measure(segments, {});
+  passes.update(segments, kInfinity);
+  EXPECT_EQ(weight[kSize - 1].item<float>(), -3);
+  EXPECT_EQ(weight.slice(0, 0, kSize - 1).min().item<float>(), -1);
+  EXPECT_EQ(weight.max().item<float>(), -1);
+  passes.rescale(segments, 2);
+  EXPECT_EQ(weight[kSize - 1].item<float>(), 2);
+  EXPECT_EQ(weight.min().item<float>(), 1);
+}
+
+}  // namespace
+}  // namespace lockstep::kernels::testing
