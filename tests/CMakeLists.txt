@@ -9,7 +9,9 @@ function(lockstep_add_test name)
   target_include_directories(${name}_tests PRIVATE "${PROJECT_SOURCE_DIR}/tests")
   target_link_libraries(${name}_tests PRIVATE ${arg_LIBRARIES} GTest::gmock GTest::gtest_main)
   # The time goes into LibTorch either way, and assertions compile far faster at this level.
-  target_compile_options(${name}_tests PRIVATE $<$<NOT:$<CONFIG:Debug>>:-Og>)
+  # It makes GCC see uninitialised values in every std::optional.
+  target_compile_options(${name}_tests PRIVATE $<$<NOT:$<CONFIG:Debug>>:-Og>
+                         $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
   lockstep_use_pch(${name}_tests)
   add_test(NAME ${name} COMMAND ${name}_tests)
   set_tests_properties(${name} PROPERTIES TIMEOUT 1500)

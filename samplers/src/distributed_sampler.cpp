@@ -1,0 +1,227 @@
+#include <lockstep/samplers/distributed_sampler.h>
+#include <torch/serialize/archive.h>
+
+#include <algorithm>
+#include <atomic>
+#include <mutex>
+
+#include "epoch_plan.h"
+#include "sampler_state.h"
+
+namespace lockstep::samplers {
+
+struct DistributedSampler::Impl {
+  // How far a batches() loop has come. It is Ended when the position moved under it.
+  enum class Loop { None, Opening, Running, Ended };
+
+  explicit Impl(SamplerOptions given) : options(std::move(given)), order(describe_order(options)) {}
+
+  // How many of a batch's first `count` items are this rank's.
+  int64_t own_among(int64_t count) const {
+    return (count + options.world_size - 1 - options.rank) / options.world_size;
+  }
+
+  EpochPlan& plan_for(int64_t epoch) {
+    if (!plan || plan->epoch() != epoch) plan.emplace(options, epoch);
+    return *plan;
+  }
+
+  Position checked(const std::string& state) const {
+    const Position saved = parse_state(order, state);
+    if (saved.batch < batch_count(options)) return saved;
+    // With match_python, an epoch's last batch may exist only on some numbers of ranks.
+    if (options.match_python && saved.batch == batch_count(options)) return {saved.epoch + 1, 0};
+    throw CheckpointError("the sampler's state is at batch " + std::to_string(saved.batch) +
+                          ", but an epoch has " + std::to_string(batch_count(options)));
+  }
+
+  void move_to(Position target) {
+    position = target;
+    uncounted = false;
+    just_loaded = false;
+    if (loop != Loop::None) loop = Loop::Ended;
+    next_to_load.reset();
+  }
+
+  const SamplerOptions options;
+  const std::string order;
+  // Read by the loader's workers.
+  std::atomic<int64_t> loading_epoch = 0;
+
+  std::mutex mutex;
+  // Of the next batch to be consumed.
+  Position position;
+  // The loader runs ahead of that. None before it begins, and once it must stop.
+  std::optional<int64_t> next_to_load;
+  std::optional<EpochPlan> plan;
+  Loop loop = Loop::None;
+  // The loader was iterated directly, so `position` is only where its next pass starts.
+  bool uncounted = false;
+  bool just_loaded = false;
+};
+
+DistributedSampler::DistributedSampler(SamplerOptions options) {
+  check_options(options);
+  impl_ = std::make_shared<Impl>(std::move(options));
+}
+
+int64_t DistributedSampler::epoch() const {
+  const std::scoped_lock lock(impl_->mutex);
+  return impl_->position.epoch;
+}
+
+void DistributedSampler::set_epoch(int64_t epoch) {
+  if (epoch < 0) throw UsageError("sampler: an epoch cannot be " + std::to_string(epoch));
+  const std::scoped_lock lock(impl_->mutex);
+  if (impl_->just_loaded && epoch == impl_->position.epoch) return;
+  impl_->move_to({epoch, 0});
+}
+
+int64_t DistributedSampler::batches_per_epoch() const {
+  return batch_count(impl_->options);
+}
+
+const SamplerOptions& DistributedSampler::options() const {
+  return impl_->options;
+}
+
+std::vector<size_t> DistributedSampler::global_batch(int64_t epoch, int64_t index) const {
+  if (epoch < 0 || index < 0 || index >= batches_per_epoch()) {
+    throw UsageError("sampler: there is no batch " + std::to_string(index) + " in epoch " +
+                     std::to_string(epoch) + "; each has " + std::to_string(batches_per_epoch()));
+  }
+  const std::scoped_lock lock(impl_->mutex);
+  return impl_->plan_for(epoch).batch(index);
+}
+
+RandomStream DistributedSampler::random(size_t item) const {
+  return random(item, impl_->loading_epoch);
+}
+
+RandomStream DistributedSampler::random(size_t item, int64_t epoch) const {
+  return item_stream(impl_->options.seed, epoch, item);
+}
+
+std::string DistributedSampler::state() const {
+  const std::scoped_lock lock(impl_->mutex);
+  if (impl_->uncounted) {
+    throw UsageError(
+        "sampler: the position is unknown, because the loader was iterated directly and may have "
+        "prefetched. Write `for (auto& batch : sampler.batches(*loader))`, or save between epochs "
+        "after set_epoch()");
+  }
+  return format_state(impl_->order, impl_->position);
+}
+
+void DistributedSampler::check_state(const std::string& state) const {
+  impl_->checked(state);
+}
+
+void DistributedSampler::load_state(const std::string& state) {
+  const Position saved = impl_->checked(state);
+  const std::scoped_lock lock(impl_->mutex);
+  impl_->move_to(saved);
+  impl_->just_loaded = true;
+}
+
+void DistributedSampler::reset(std::optional<size_t> new_size) {
+  Impl& self = *impl_;
+  if (new_size && *new_size != static_cast<size_t>(self.options.size)) {
+    throw UsageError("sampler: the size cannot change; make a new sampler");
+  }
+  const std::scoped_lock lock(self.mutex);
+  if (self.loop == Impl::Loop::Running || self.loop == Impl::Loop::Ended) {
+    throw UsageError("sampler: a batches() loop is running; give each loader its own sampler");
+  }
+  self.loading_epoch = self.position.epoch;
+  self.next_to_load = self.position.batch;
+  self.just_loaded = false;
+  self.uncounted = self.loop == Impl::Loop::None;
+  if (self.uncounted) {
+    self.position = {self.position.epoch + 1, 0};
+  } else {
+    self.loop = Impl::Loop::Running;
+  }
+}
+
+std::optional<std::vector<size_t>> DistributedSampler::next(size_t loader_batch_size) {
+  Impl& self = *impl_;
+  const SamplerOptions& options = self.options;
+  const auto asked = static_cast<int64_t>(loader_batch_size);
+  const int64_t least = options.global_batch_size / options.world_size;
+  const int64_t most = least + (options.global_batch_size % options.world_size != 0);
+  if (asked != 1 && asked != options.global_batch_size && (asked < least || asked > most)) {
+    throw UsageError("sampler: the loader asks for batches of " + std::to_string(asked) +
+                     ", but global_batch_size is " + std::to_string(options.global_batch_size) +
+                     "; leave the loader's batch size at its default");
+  }
+  const std::scoped_lock lock(self.mutex);
+  if (!self.next_to_load || *self.next_to_load == batch_count(options)) return std::nullopt;
+  // Batches never grow within an epoch, so a rank that has nothing now has nothing later.
+  if (self.own_among(batch_length(options, *self.next_to_load)) == 0) return std::nullopt;
+  const std::vector<size_t> all = self.plan_for(self.loading_epoch).batch((*self.next_to_load)++);
+  std::vector<size_t> own;
+  for (size_t i = options.rank; i < all.size(); i += options.world_size) own.push_back(all[i]);
+  return own;
+}
+
+void DistributedSampler::save(torch::serialize::OutputArchive& archive) const {
+  archive.write("state", c10::IValue(state()));
+}
+
+void DistributedSampler::load(torch::serialize::InputArchive& archive) {
+  c10::IValue state;
+  archive.read("state", state);
+  load_state(state.toStringRef());
+}
+
+void DistributedSampler::open_loop(const torch::data::FullDataLoaderOptions& loader) {
+  if (loader.drop_last) {
+    throw UsageError("sampler: the loader's drop_last acts on one rank; use Remainder::Drop");
+  }
+  if (!loader.enforce_ordering && loader.workers > 1) {
+    throw UsageError("sampler: ranks would mix different batches; leave enforce_ordering on");
+  }
+  const std::scoped_lock lock(impl_->mutex);
+  if (impl_->loop != Impl::Loop::None) {
+    throw UsageError("sampler: a batches() loop is running; give each loader its own sampler");
+  }
+  impl_->loop = Impl::Loop::Opening;
+}
+
+void DistributedSampler::require_own_loader() const {
+  const std::scoped_lock lock(impl_->mutex);
+  if (impl_->loop == Impl::Loop::Opening) {
+    throw UsageError("sampler: this loader has another sampler; give this one to make_data_loader");
+  }
+}
+
+std::optional<Share> DistributedSampler::upcoming() const {
+  Impl& self = *impl_;
+  const std::scoped_lock lock(self.mutex);
+  if (self.loop != Impl::Loop::Running || self.position.epoch != self.loading_epoch) {
+    return std::nullopt;
+  }
+  const int64_t length = batch_length(self.options, self.position.batch);
+  const int64_t unrepeated = std::clamp<int64_t>(
+      self.options.size - self.position.batch * self.options.global_batch_size, 0, length);
+  return Share{.epoch = self.position.epoch,
+               .index = self.position.batch,
+               .samples = self.own_among(length),
+               .padding = self.own_among(length) - self.own_among(unrepeated),
+               .global_samples = length};
+}
+
+void DistributedSampler::consume() {
+  const std::scoped_lock lock(impl_->mutex);
+  Position& position = impl_->position;
+  if (++position.batch == batch_count(impl_->options)) position = {position.epoch + 1, 0};
+}
+
+void DistributedSampler::close_loop() noexcept {
+  const std::scoped_lock lock(impl_->mutex);
+  impl_->loop = Impl::Loop::None;
+  impl_->next_to_load.reset();
+}
+
+}  // namespace lockstep::samplers
