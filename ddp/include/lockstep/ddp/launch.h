@@ -1,0 +1,34 @@
+#pragma once
+
+#include <lockstep/kernels/error.h>
+
+#include <chrono>
+#include <map>
+#include <string>
+#include <vector>
+
+namespace lockstep::ddp {
+
+struct LaunchOptions {
+  int ranks = 1;
+  /// The program, which is looked up in PATH, and its arguments.
+  std::vector<std::string> command{};
+  /// How many times all ranks are started again after a failure.
+  int max_restarts = 0;
+  /// Variables to add to the ranks' environment.
+  std::map<std::string, std::string> environment{};
+  /// After a failure, how long the other ranks have to end by themselves, and again after SIGTERM.
+  std::chrono::duration<double> grace{5};
+};
+
+/// Runs `command` as ranks on this machine, as `lockstep-run` does, and waits for them. Nothing
+/// that they start outlives the call, or this process. Their standard error is passed on with the
+/// rank before each line; after a failure, the rank that caused it comes first.
+///
+/// Meanwhile it handles SIGINT, SIGTERM, SIGHUP, SIGTSTP and SIGPIPE, so a process can have only
+/// one launch at a time. Returns 0 when all ranks succeed, 2 when a rank refused its input with
+/// that status, 128 + N when signal N ended them, and otherwise 1. Throws UsageError for bad
+/// options or a program that cannot be run, and Error when the system refuses a process or a port.
+int launch(const LaunchOptions& options);
+
+}  // namespace lockstep::ddp

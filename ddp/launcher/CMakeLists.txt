@@ -1,0 +1,20 @@
+set(headers $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/ddp/include>
+            $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/kernels/include> $<INSTALL_INTERFACE:include>)
+
+# Without LibTorch, the launcher starts at once and holds no memory beside the ranks.
+add_library(lockstep_launch STATIC launch.cpp machine.cpp process_group.cpp relay.cpp signals.cpp
+            verdict.cpp)
+add_library(lockstep::launch ALIAS lockstep_launch)
+set_target_properties(lockstep_launch PROPERTIES EXPORT_NAME launch)
+target_include_directories(lockstep_launch PUBLIC ${headers})
+target_compile_features(lockstep_launch PUBLIC cxx_std_20)
+
+add_executable(lockstep-run main.cpp)
+target_link_libraries(lockstep-run PRIVATE lockstep_launch)
+target_compile_definitions(lockstep-run PRIVATE LOCKSTEP_RUN_VERSION="${PROJECT_VERSION}")
+
+# The other side of a launch: what a rank reads from its environment.
+add_library(lockstep_environment STATIC ../src/environment.cpp ../src/host_list.cpp)
+set_target_properties(lockstep_environment PROPERTIES EXPORT_NAME environment)
+target_include_directories(lockstep_environment PUBLIC ${headers})
+target_link_libraries(lockstep_environment PUBLIC lockstep::torch)

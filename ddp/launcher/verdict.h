@@ -1,0 +1,30 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace lockstep::launcher {
+
+inline constexpr int kRefused = 2;
+
+/// How one rank ended.
+struct Ending {
+  int rank = 0;
+  /// As waitpid() gives it.
+  int status = 0;
+  /// It was still running when the launcher ended the ranks.
+  bool forced = false;
+};
+
+struct Verdict {
+  /// The launcher's exit status.
+  int status = 0;
+  int culprit = 0;
+  std::string explanation{};
+};
+
+/// `endings` are in the order in which they were seen. `accused` is the rank that a World named.
+Verdict judge(const std::vector<Ending>& endings, std::optional<int> accused);
+
+}  // namespace lockstep::launcher

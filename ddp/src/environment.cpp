@@ -1,0 +1,158 @@
+// WorldOptions::from_env: what each launcher tells its ranks. docs/launching.md has the table.
+#include <lockstep/ddp/world_options.h>
+#include <lockstep/kernels/error.h>
+
+#include <charconv>
+#include <cstdint>
+#include <cstdlib>
+
+#include "host_list.h"
+
+namespace lockstep::environment {
+namespace {
+
+constexpr const char* kLoopback = "127.0.0.1";
+constexpr int kMostProcesses = 1 << 20;
+
+std::optional<std::string> variable(const char* name) {
+  const char* value = std::getenv(name);
+  if (value == nullptr || *value == '\0') return std::nullopt;
+  return value;
+}
+
+[[noreturn]] void refuse_variable(const char* name, const std::string& expected) {
+  const auto value = variable(name);
+  throw UsageError(std::string("the environment variable ") + name +
+                   (value ? " is '" + *value + "'" : " is not set") + "; it must be " + expected);
+}
+
+template <typename Number>
+Number number_in(const char* name, Number least, Number most, const std::string& expected) {
+  const std::string text = variable(name).value_or("");
+  Number value{};
+  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
+  if (error != std::errc() || *end != '\0' || !(value >= least && value <= most)) {
+    refuse_variable(name, expected);
+  }
+  return value;
+}
+
+void read_ranks(WorldOptions& options, const char* rank, const char* size, const char* local_rank) {
+  options.size = number_in(size, 1, kMostProcesses, "the number of ranks, from 1");
+  const std::string range = "from 0 to " + std::to_string(options.size - 1) + ", as " + size +
+                            " is " + std::to_string(options.size);
+  options.rank = number_in(rank, 0, options.size - 1, range);
+  if (variable(local_rank)) {
+    options.local_rank = number_in(local_rank, 0, kMostProcesses, "a number from 0");
+  }
+}
+
+int given_port() {
+  return number_in("MASTER_PORT", 1, 65535, "a free port on rank 0's host, from 1 to 65535");
+}
+
+// Jobs that share a host must not meet. The range is below the ports that Linux hands out.
+int port_for_job(const std::string& job) {
+  if (variable("MASTER_PORT")) return given_port();
+  uint32_t hash = 0;
+  for (const unsigned char c : job) hash = (hash * 131 + c) % 9973;
+  return static_cast<int>(20000 + hash);
+}
+
+// lockstep-run, torchrun, or variables set by hand.
+void read_torch_variables(WorldOptions& options) {
+  read_ranks(options, "RANK", "WORLD_SIZE", "LOCAL_RANK");
+  if (options.size == 1) return;
+  const auto address = variable("MASTER_ADDR");
+  if (!address) refuse_variable("MASTER_ADDR", "the name or address of rank 0's host");
+  options.address = *address;
+  options.port = given_port();
+  if (!variable("LOCAL_RANK") && (*address == kLoopback || *address == "localhost")) {
+    options.local_rank = options.rank;
+  }
+  if (variable("TORCHELASTIC_USE_AGENT_STORE") == "True") {
+    // The agent's store outlives restarts, and a change of membership does not count as one.
+    options.launcher_store_key = "lockstep/" + variable("TORCHELASTIC_RUN_ID").value_or("") + "/" +
+                                 variable("TORCHELASTIC_RESTART_COUNT").value_or("0") + "/" +
+                                 std::to_string(options.size);
+  }
+}
+
+void read_open_mpi(WorldOptions& options) {
+  read_ranks(options, "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK");
+  if (const auto address = variable("MASTER_ADDR")) {
+    options.address = *address;
+  } else if (variable("OMPI_COMM_WORLD_LOCAL_SIZE") != variable("OMPI_COMM_WORLD_SIZE")) {
+    refuse_variable("MASTER_ADDR", "rank 0's host, as in: mpirun -x MASTER_ADDR=HOST");
+  }
+  options.port = port_for_job(
+      variable("PMIX_NAMESPACE").value_or(variable("OMPI_MCA_ess_base_jobid").value_or("")));
+}
+
+void read_slurm(WorldOptions& options) {
+  read_ranks(options, "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID");
+  if (const auto address = variable("MASTER_ADDR")) {
+    options.address = *address;
+  } else if (options.size > 1 && variable("SLURM_STEP_NUM_NODES") != "1") {
+    const auto host = first_host(variable("SLURM_STEP_NODELIST").value_or(""));
+    if (!host) refuse_variable("SLURM_STEP_NODELIST", "a list of hosts, unless MASTER_ADDR is set");
+    options.address = *host;
+  }
+  options.port = port_for_job(variable("SLURM_JOB_ID").value_or("") + "." +
+                              variable("SLURM_STEP_ID").value_or(""));
+}
+
+void read_device(WorldOptions& options) {
+  const auto name = variable("LOCKSTEP_DEVICE");
+  if (!name) return;
+  if (*name == "cpu") {
+    options.device = c10::Device(c10::kCPU);
+    return;
+  }
+  int index = options.local_rank;
+  if (*name != "cuda") {
+    const char* digits = name->c_str() + (name->starts_with("cuda:") ? 5 : name->size());
+    const auto [end, error] = std::from_chars(digits, name->c_str() + name->size(), index);
+    if (error != std::errc() || *end != '\0') index = -1;
+  }
+  if (index < 0 || index > INT8_MAX) refuse_variable("LOCKSTEP_DEVICE", "cpu, cuda or cuda:N");
+  options.device = c10::Device(c10::kCUDA, static_cast<c10::DeviceIndex>(index));
+}
+
+void read_limit(Seconds& limit, const char* name) {
+  if (!variable(name)) return;
+  limit = Seconds(number_in(name, 1e-3, 1e7, "a number of seconds from 0.001 to 10000000"));
+}
+
+}  // namespace
+}  // namespace lockstep::environment
+
+namespace lockstep {
+
+WorldOptions WorldOptions::from_env() {
+  using namespace environment;
+  WorldOptions options;
+  // The innermost launcher decides: torchrun and mpirun may themselves run under srun. A batch
+  // script has SLURM_PROCID too, but no step.
+  if (variable("RANK")) {
+    read_torch_variables(options);
+  } else if (variable("OMPI_COMM_WORLD_RANK")) {
+    read_open_mpi(options);
+  } else if (variable("SLURM_STEP_NUM_TASKS")) {
+    read_slurm(options);
+  } else if (variable("WORLD_SIZE").value_or("1") != "1") {
+    refuse_variable("RANK", "set along with WORLD_SIZE; unset that to run one process");
+  } else if (variable("PMI_SIZE").value_or("1") != "1") {
+    // Each process would train alone, and all would write the same files.
+    refuse_variable("RANK", "set under this MPI: export RANK=$PMI_RANK WORLD_SIZE=$PMI_SIZE");
+  }
+  read_device(options);
+  options.interface = variable("LOCKSTEP_INTERFACE").value_or("");
+  read_limit(options.limits.rendezvous, "LOCKSTEP_RENDEZVOUS_SECONDS");
+  read_limit(options.limits.heartbeat, "LOCKSTEP_HEARTBEAT_SECONDS");
+  read_limit(options.limits.stall, "LOCKSTEP_STALL_SECONDS");
+  read_limit(options.limits.report, "LOCKSTEP_REPORT_SECONDS");
+  return options;
+}
+
+}  // namespace lockstep
