@@ -1,7 +1,7 @@
 find_package(nlohmann_json 3.9 REQUIRED)
 find_path(LOCKSTEP_XXHASH_INCLUDE_DIR xxhash.h REQUIRED)
 
-add_library(lockstep_storage STATIC checkpoint_files.cpp file.cpp json_formats.cpp safetensors.cpp)
+add_library(lockstep_storage STATIC checkpoint_files.cpp file.cpp json_formats.cpp safetensors.cpp saved.cpp)
 set_target_properties(lockstep_storage PROPERTIES EXPORT_NAME storage)
 target_include_directories(lockstep_storage
   PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/plugin/include>
