@@ -1,0 +1,23 @@
+find_package(CLI11 2.1 REQUIRED)
+find_package(nlohmann_json 3.9 REQUIRED)
+foreach(library sndfile soxr)
+  find_library(LOCKSTEP_${library}_LIBRARY ${library} REQUIRED)
+  find_path(LOCKSTEP_${library}_INCLUDE_DIR ${library}.h REQUIRED)
+endforeach()
+
+# Everything but main(), so that the tests can call it.
+add_library(lockstep_vocoder_program STATIC
+  arguments.cpp checks.cpp settings.cpp synthesis.cpp text.cpp verify.cpp weights.cpp
+  data/audio_file.cpp data/clip_list.cpp data/corpus.cpp data/file_list.cpp
+  data/generated_speech.cpp data/mel_source.cpp data/npy.cpp
+  output/chart.cpp output/console.cpp output/page.cpp output/tensorboard.cpp)
+target_include_directories(lockstep_vocoder_program PUBLIC .)
+target_include_directories(lockstep_vocoder_program
+  SYSTEM PUBLIC "${LOCKSTEP_sndfile_INCLUDE_DIR}" "${LOCKSTEP_soxr_INCLUDE_DIR}")
+target_compile_definitions(lockstep_vocoder_program
+  PRIVATE LOCKSTEP_VOCODER_VERSION="${PROJECT_VERSION}")
+target_link_libraries(lockstep_vocoder_program
+  PUBLIC lockstep::reference_models lockstep_storage nlohmann_json::nlohmann_json
+         "${LOCKSTEP_sndfile_LIBRARY}"
+  PRIVATE CLI11::CLI11 "${LOCKSTEP_soxr_LIBRARY}")
+lockstep_use_pch(lockstep_vocoder_program)

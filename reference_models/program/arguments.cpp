@@ -1,0 +1,137 @@
+#include "arguments.h"
+
+#include <lockstep/kernels/error.h>
+
+#include <CLI/CLI.hpp>
+#include <charconv>
+#include <cmath>
+
+#include "text.h"
+
+namespace lockstep::vocoder {
+namespace {
+
+struct CommandInfo {
+  std::string name, help;
+  std::vector<OptionInfo> options;
+};
+
+OptionInfo required(const char* name, const char* value, const char* help) {
+  return {.name = name, .value = value, .help = help, .required = true};
+}
+
+std::vector<CommandInfo> commands() {
+  const OptionInfo config{"config", "FILE", "A JSON file of settings; options override it"};
+  const auto checkpoint =
+      required("checkpoint", "PATH", "A run's folder, one checkpoint, or a safetensors file");
+  const OptionInfo best{"best", "", "Take the run's best checkpoint instead of its newest"};
+  const OptionInfo average{"average", "", "Take the checkpoint's averaged weights"};
+  std::vector<CommandInfo> all{
+      {"train",
+       "Train a vocoder; under lockstep-run, on several ranks",
+       {required("out", "DIR", "The run's folder"),
+        config,
+        {"resume", "", "Go on from the newest checkpoint in --out, if there is one"},
+        {"overwrite", "", "Delete the run in --out first"}}},
+      {"compare",
+       "Check training on several ranks against stock LibTorch in one process",
+       {required("ranks", "N", "How many ranks to start"),
+        {"out", "DIR", "Where to write comparison.html"},
+        config}},
+      {"verify", "Check a model against a file of reference values", {}},
+      {"synthesize",
+       "Turn a recording or a mel spectrogram into a WAV file",
+       {checkpoint,
+        required("input", "FILE", "A recording, or a mel as .npy"),
+        required("out", "FILE", "The WAV file to write"),
+        {"temperature", "X", "Deviation of the noise [0.8; WaveGlow 0.6]"},
+        {"seed", "N", "Seed of the noise [0]"},
+        {"chunk-frames", "N", "Frames synthesised at once, which bounds the memory [256]"},
+        {"device", "auto|cpu|cuda", "Where to run [auto]"},
+        best,
+        average}},
+      {"export",
+       "Write fp32 weights that the authors' PyTorch models load",
+       {checkpoint, required("out", "FILE", "The safetensors file to write"), best, average}}};
+  std::ranges::copy(training_options(false), std::back_inserter(all[0].options));
+  std::ranges::copy(training_options(true), std::back_inserter(all[1].options));
+  return all;
+}
+
+std::optional<double> to_number(std::string_view text) {
+  text = trim(text);
+  double value = 0;
+  const auto [end, error] = std::from_chars(text.begin(), text.end(), value);
+  return error == std::errc{} && end == text.end() ? std::optional(value) : std::nullopt;
+}
+
+}  // namespace
+
+std::optional<std::string> Arguments::take(const std::string& name) {
+  auto entry = options.extract(name);
+  return entry ? std::optional(std::move(entry.mapped())) : std::nullopt;
+}
+
+std::optional<Arguments> parse_arguments(int argc, const char* const* argv) {
+  CLI::App app("Trains and runs the FloWaveNet and WaveGlow vocoders.", "lockstep-vocoder");
+  app.set_version_flag("--version", LOCKSTEP_VOCODER_VERSION);
+  app.require_subcommand(0, 1);
+  app.get_formatter()->column_width(36);
+  for (const CommandInfo& info : commands()) {
+    CLI::App* command = app.add_subcommand(info.name, info.help);
+    for (const OptionInfo& option : info.options) {
+      (option.value.empty() ? command->add_flag("--" + option.name)
+                            : command->add_option("--" + option.name)->type_name(option.value))
+          ->description(option.help)
+          ->group(option.group)
+          ->required(option.required)
+          ->multi_option_policy(CLI::MultiOptionPolicy::TakeLast);
+    }
+  }
+  app.get_subcommand("verify")->add_option("file", "A safetensors file")->required();
+
+  try {
+    app.parse(argc, argv);
+    if (app.get_subcommands().empty()) {
+      throw CLI::RequiredError("A command (train, compare, verify, synthesize or export)");
+    }
+  } catch (const CLI::Success& request) {
+    app.exit(request);
+    return std::nullopt;
+  } catch (const CLI::ParseError& error) {
+    const auto chosen = app.get_subcommands();
+    throw UsageError(std::string(error.what()) + "; see lockstep-vocoder " +
+                     (chosen.empty() ? "" : chosen[0]->get_name() + " ") + "--help");
+  }
+  const CLI::App* command = app.get_subcommands()[0];
+  Arguments arguments{command->get_name(), {}};
+  for (const CLI::Option* option : command->get_options()) {
+    if (option->count() == 0) continue;
+    const std::string& value = option->results().back();
+    if (value.empty()) throw UsageError(option->get_name() + " is empty; give it a value");
+    arguments.options[option->get_single_name()] = value;
+  }
+  return arguments;
+}
+
+int64_t parse_integer(const std::string& name, const std::string& text, int64_t low, int64_t high) {
+  // Through a double, so that 2e5 is accepted. Every range is exact in one.
+  const auto value = to_number(text);
+  if (!value || *value != std::floor(*value) || *value < static_cast<double>(low) ||
+      *value > static_cast<double>(high)) {
+    throw UsageError("--" + name + " is '" + text + "'; give a whole number from " +
+                     std::to_string(low) + " to " + std::to_string(high));
+  }
+  return static_cast<int64_t>(*value);
+}
+
+double parse_real(const std::string& name, const std::string& text, double low, double high) {
+  const auto value = to_number(text);
+  if (!value || std::isnan(*value) || *value < low || *value > high) {
+    throw UsageError("--" + name + " is '" + text + "'; give a number from " + significant(low, 8) +
+                     " to " + significant(high, 8));
+  }
+  return *value;
+}
+
+}  // namespace lockstep::vocoder

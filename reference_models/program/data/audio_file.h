@@ -1,0 +1,53 @@
+#pragma once
+
+#include <lockstep/kernels/error.h>
+
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "text.h"
+
+namespace lockstep::vocoder {
+
+/// A recording cannot be used. The message is the reason alone, without the file's name.
+class BadAudio : public UsageError {
+ public:
+  using UsageError::UsageError;
+};
+
+/// Whether the extension, in any letter case, is that of an audio format.
+bool has_audio_extension(std::string_view name);
+
+/// Streams any file that libsndfile reads as mono samples at the models' rate. Throws BadAudio.
+class AudioReader {
+ public:
+  explicit AudioReader(const fs::path& path);
+  ~AudioReader();
+
+  /// The length after resampling, according to the header.
+  int64_t declared_samples() const;
+
+  /// Appends the next block to `samples`. Returns false once nothing is left.
+  bool read(std::vector<float>& samples);
+
+ private:
+  struct Decoder;
+  std::unique_ptr<Decoder> decoder_;
+};
+
+/// Streams a mono 16-bit WAV, clipping at full scale. The file appears when it is finished.
+class WavWriter {
+ public:
+  explicit WavWriter(const fs::path& path);
+  ~WavWriter();
+
+  void write(std::span<const float> samples);
+  void finish();
+
+ private:
+  struct Encoder;
+  std::unique_ptr<Encoder> encoder_;
+};
+
+}  // namespace lockstep::vocoder

@@ -1,0 +1,79 @@
+#include "data/clip_list.h"
+
+#include <algorithm>
+#include <deque>
+#include <set>
+
+#include "data/audio_file.h"
+
+namespace lockstep::vocoder {
+namespace {
+
+/// Follows links, and enters each folder once. Sorting makes the result independent of the order
+/// in which the file system lists entries.
+ClipList search_folder(const fs::path& root, const fs::path& exclude) {
+  ClipList list{root};
+  std::error_code error;
+  std::set<fs::path> visited;
+  if (fs::exists(exclude, error)) visited.insert(fs::canonical(exclude));
+  visited.erase(fs::canonical(root));
+  for (std::deque<std::string> pending{""}; !pending.empty(); pending.pop_front()) {
+    const std::string& prefix = pending.front();
+    if (!visited.insert(fs::canonical(root / prefix, error)).second) {
+      continue;
+    }
+    std::set<std::string> folders;
+    const fs::directory_iterator entries(root / prefix, error);
+    if (error) {
+      const auto problem = "cannot read " + (root / prefix).string() + ": " + error.message();
+      if (prefix.empty()) throw UsageError(problem);
+      list.notes.push_back(problem);
+    }
+    for (const auto& entry : entries) {
+      const std::string name = entry.path().filename();
+      if (name.starts_with('.')) continue;
+      if (entry.is_directory(error)) {
+        folders.insert(prefix + name + "/");
+      } else if (has_audio_extension(name)) {
+        list.names.push_back(prefix + name);
+      }
+      if (list.names.size() > kMaxClips) return list;
+    }
+    pending.insert(pending.end(), folders.begin(), folders.end());
+  }
+  std::ranges::sort(list.names);
+  return list;
+}
+
+ClipList find_clips(const fs::path& data, const fs::path& exclude) {
+  std::error_code error;
+  const auto status = fs::status(data, error);
+  if (error) throw UsageError("cannot read --data " + data.string() + ": " + error.message());
+  if (!fs::is_directory(status)) {
+    if (has_audio_extension(data.string())) return {data.parent_path(), {data.filename()}};
+    return read_file_list(data);
+  }
+  if (fs::is_regular_file(data / "metadata.csv", error)) {
+    auto list = read_file_list(data / "metadata.csv");
+    list.notes.push_back("using the clips listed in " + (data / "metadata.csv").string());
+    return list;
+  }
+  return search_folder(data, exclude);
+}
+
+}  // namespace
+
+ClipList list_clips(const fs::path& data, const fs::path& exclude) {
+  ClipList list = find_clips(data, exclude);
+  if (list.names.empty()) {
+    throw UsageError("there is no audio in " + data.string() +
+                     "; give a folder with WAV, FLAC, Ogg or MP3 files, or a list of them");
+  }
+  if (list.names.size() > kMaxClips) {
+    throw UsageError(data.string() + " has more than " + count_of(kMaxClips, "clip") +
+                     "; give a list of a part of them");
+  }
+  return list;
+}
+
+}  // namespace lockstep::vocoder

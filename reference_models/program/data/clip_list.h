@@ -1,0 +1,28 @@
+#pragma once
+
+#include <vector>
+
+#include "text.h"
+
+namespace lockstep::vocoder {
+
+inline constexpr size_t kMaxClips = 2'000'000;
+inline constexpr uintmax_t kMaxListBytes = uintmax_t{512} << 20;
+
+/// The files that `--data` names. They have not been opened, and need not exist.
+struct ClipList {
+  fs::path root;
+  /// Relative to `root`, or absolute. Strings, since an fs::path takes several times the memory.
+  std::vector<std::string> names{};
+  /// Choices made in reading the list, which the user should see.
+  std::vector<std::string> notes{};
+};
+
+/// `data` is a folder, an LJSpeech tree, a file list or one recording. A search passes over hidden
+/// files and the folder `exclude`. Throws UsageError if `data` names no file.
+ClipList list_clips(const fs::path& data, const fs::path& exclude = {});
+
+/// Reads a list with a path or an LJSpeech-style identifier in any one column.
+ClipList read_file_list(const fs::path& list);
+
+}  // namespace lockstep::vocoder

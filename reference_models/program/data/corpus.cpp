@@ -1,0 +1,217 @@
+#include "data/corpus.h"
+
+#include <algorithm>
+#include <numeric>
+#include <unordered_set>
+
+#include "data/audio_file.h"
+#include "data/generated_speech.h"
+#include "random.h"
+
+namespace lockstep::vocoder {
+namespace {
+
+using reference_models::Example;
+using reference_models::kHop;
+using reference_models::kSampleRate;
+using reference_models::MelFeatures;
+
+/// Below the smallest step of 16-bit audio.
+constexpr double kSilentPeak = 2e-5;
+/// Lossy codecs overshoot full scale a little; unscaled integers in a float file, by far.
+constexpr double kLoudestPeak = 16;
+constexpr size_t kMaxStandIns = 100;
+
+double seconds_in(int64_t samples) {
+  return static_cast<double>(samples) / kSampleRate;
+}
+
+ClipList generated_clips() {
+  ClipList list{""};
+  for (int64_t n = 0; n < kGeneratedClips; ++n) list.names.push_back(c10::str("generated-", n));
+  return list;
+}
+
+void require_same_list(const ClipList& list, const ScreeningTeam& team, const fs::path& data) {
+  uint64_t hash = 0;
+  for (const std::string& name : list.names) hash = stable_hash(name, hash);
+  const auto hashes = at::zeros({team.size}, at::kLong);
+  hashes[team.rank] = static_cast<int64_t>(hash >> 1);
+  const auto all = team.sum(hashes);
+  for (int rank = 1; rank < team.size; ++rank) {
+    if (!all[rank].equal(all[0])) {
+      throw UsageError(c10::str("ranks 0 and ", rank, " find different files in ", data.string(),
+                                "; give every machine the same data"));
+    }
+  }
+}
+
+}  // namespace
+
+Corpus::Corpus(const CorpusOptions& options, const reference_models::ModelConfig& model, Log log,
+               const ScreeningTeam& team)
+    : options_(options),
+      features_(model),
+      frame_multiple_(model.frame_multiple()),
+      log_(std::move(log)),
+      list_(options.data.empty() ? generated_clips() : list_clips(options.data, options.exclude)) {
+  if (team.rank == 0) std::ranges::for_each(list_.notes, log_);
+  require_same_list(list_, team, options.data);
+  split(screen(team));
+}
+
+/// Each clip's length in samples, or 0 where it is unusable.
+std::vector<int64_t> Corpus::screen(const ScreeningTeam& team) const {
+  std::vector<int64_t> lengths(list_.names.size(), 1);
+  const auto measure_usable = [&](const std::function<int64_t(size_t)>& measure) {
+    std::vector<int64_t> mine(lengths.size());
+    for (size_t clip = team.rank; clip < lengths.size(); clip += team.size) {
+      try {
+        if (lengths[clip] > 0) mine[clip] = measure(clip);
+      } catch (const BadAudio& problem) {
+        log_skip(clip, problem.what());
+      }
+    }
+    const auto all = team.sum(at::tensor(mine));
+    std::copy_n(all.const_data_ptr<int64_t>(), lengths.size(), lengths.begin());
+  };
+
+  if (!options_.data.empty()) {
+    // A repeated clip could be on both sides of the split.
+    std::unordered_set<std::string_view> seen;
+    std::vector<bool> repeated;
+    for (const std::string& name : list_.names) repeated.push_back(!seen.insert(name).second);
+    measure_usable([&](size_t clip) {
+      if (repeated[clip]) throw BadAudio("it is listed more than once");
+      const int64_t samples = AudioReader(list_.root / list_.names[clip]).declared_samples();
+      check_length(samples);
+      return samples;
+    });
+  }
+  if (seconds_in(std::reduce(lengths.begin(), lengths.end())) <= options_.screen_seconds) {
+    measure_usable([&](size_t clip) { return decode(clip).numel(); });
+  }
+  return lengths;
+}
+
+void Corpus::split(const std::vector<int64_t>& lengths) {
+  const std::string source =
+      options_.data.empty() ? "the generated corpus" : options_.data.string();
+  // Ranked by a hash of the name, so that the held-out clips are spread over the speakers and
+  // stay the same when the files are moved, converted or listed in another order.
+  std::vector<std::pair<uint64_t, uint32_t>> ranked;
+  for (uint32_t clip = 0; clip < lengths.size(); ++clip) {
+    if (lengths[clip] == 0) continue;
+    const uint64_t hash = stable_hash(fs::path(list_.names[clip]).stem().native());
+    ranked.emplace_back(hash, clip);
+    fingerprint_ = Random(fingerprint_ ^ hash, lengths[clip]).bits();
+  }
+  const int64_t usable = std::ssize(ranked);
+  const int64_t skipped = std::ssize(lengths) - usable;
+  if (usable == 0) {
+    throw UsageError("no clip in " + source + " is usable (" + std::to_string(skipped) +
+                     " skipped, for the reasons above)");
+  }
+  const int64_t held_out = options_.held_out >= 0
+                               ? options_.held_out
+                               : std::min(std::clamp<int64_t>(usable / 16, 1, 64), usable - 1);
+  if (held_out >= usable) {
+    throw UsageError(c10::str("--held-out is ", held_out, ", but ", source, " has only ",
+                              count_of(usable, "usable clip"), "; leave at least one to train on"));
+  }
+  std::ranges::sort(ranked);
+  for (int64_t n = 0; n < usable; ++n) {
+    (n < held_out ? held_out_ : training_).push_back(ranked[n].second);
+  }
+  std::ranges::sort(training_);
+
+  const double minutes = seconds_in(std::reduce(lengths.begin(), lengths.end())) / 60;
+  summary_ = c10::str(source, ": ", count_of(usable, "clip"), " (", fixed(minutes, 1), " min), ",
+                      usable - held_out, " for training and ", held_out, " held out; ", skipped,
+                      " skipped");
+}
+
+void Corpus::check_length(int64_t samples) const {
+  const int64_t shortest = std::max((options_.frames - 1) * kHop, reference_models::kWindow);
+  if (samples < shortest) {
+    throw BadAudio(c10::str("it is too short: ", fixed(seconds_in(samples), 3), " s, and --frames ",
+                            options_.frames, " needs ", fixed(seconds_in(shortest), 3), " s"));
+  }
+  if (samples > kMaxClipSeconds * kSampleRate) {
+    throw BadAudio(
+        c10::str("it is too long; split it into clips of at most ", kMaxClipSeconds, " s"));
+  }
+}
+
+at::Tensor Corpus::decode(size_t clip) const {
+  {
+    const std::lock_guard lock(mutex_);
+    if (const auto cached = cache_.find(clip); cached != cache_.end()) return cached->second;
+  }
+  std::vector<float> samples;
+  if (options_.data.empty()) {
+    samples = generate_speech(static_cast<int64_t>(clip));
+  } else {
+    AudioReader reader(list_.root / list_.names[clip]);
+    while (reader.read(samples) && std::ssize(samples) <= kMaxClipSeconds * kSampleRate) {
+    }
+  }
+  check_length(std::ssize(samples));
+  auto audio = at::from_blob(samples.data(), {std::ssize(samples)}, at::kFloat).clone();
+  const auto [lowest, highest] = std::ranges::minmax(samples);
+  if (highest - lowest < kSilentPeak) throw BadAudio("it is silent");
+  const double peak = std::max(-lowest, highest);
+  if (peak * features_.gain(peak) > kLoudestPeak) {
+    throw BadAudio("its peak of " + significant(peak, 5) + " is far above full scale, which is 1");
+  }
+
+  // Shuffled access gains nothing from eviction.
+  const std::lock_guard lock(mutex_);
+  if (cached_bytes_ + audio.nbytes() <= options_.cache_bytes &&
+      cache_.emplace(clip, audio).second) {
+    cached_bytes_ += audio.nbytes();
+  }
+  return audio;
+}
+
+std::optional<at::Tensor> Corpus::load(size_t clip) const {
+  try {
+    return decode(clip);
+  } catch (const BadAudio& problem) {
+    const std::lock_guard lock(mutex_);
+    if (unusable_.insert(clip).second) log_skip(clip, problem.what());
+    return std::nullopt;
+  }
+}
+
+void Corpus::log_skip(size_t clip, const std::string& reason) const {
+  log_("skipping " + (list_.root / list_.names[clip]).string() + ": " + reason);
+}
+
+Example Corpus::training_example(size_t index, uint64_t random) const {
+  const size_t attempts = std::min(kMaxStandIns, training_.size());
+  for (size_t n = 0; n < attempts; ++n) {
+    if (const auto audio = load(training_[(index + n) % training_.size()])) {
+      const int64_t starts = MelFeatures::frames_in(audio->numel()) - options_.frames + 1;
+      return features_.crop(*audio, Random(random).below(starts), options_.frames);
+    }
+  }
+  throw UsageError(c10::str(attempts, " clips in a row in ", options_.data.string(),
+                            " are unusable, for the reasons above"));
+}
+
+std::optional<Example> Corpus::held_out_example(size_t index, int64_t max_frames) const {
+  const auto audio = load(held_out_[index]);
+  if (!audio) return std::nullopt;
+  const int64_t frames = MelFeatures::frames_in(audio->numel());
+  const int64_t count =
+      std::max<int64_t>(std::min(frames, max_frames) / frame_multiple_, 1) * frame_multiple_;
+  return features_.crop(*audio, (frames - count) / 2, count);
+}
+
+size_t Corpus::late_skips() const {
+  const std::lock_guard lock(mutex_);
+  return unusable_.size();
+}
+
+}  // namespace lockstep::vocoder

@@ -1,0 +1,92 @@
+#pragma once
+
+#include <lockstep/reference_models/features.h>
+
+#include <functional>
+#include <map>
+#include <mutex>
+#include <optional>
+#include <set>
+
+#include "data/clip_list.h"
+
+namespace lockstep::vocoder {
+
+inline constexpr int64_t kMaxClipSeconds = 600;
+
+/// Receives a line for the user, from any thread.
+using Log = std::function<void(const std::string&)>;
+
+struct CorpusOptions {
+  /// Empty for the generated corpus.
+  fs::path data{};
+  /// A folder that is not searched.
+  fs::path exclude{};
+  /// Of a training example. Shorter clips are skipped.
+  int64_t frames = 8;
+  /// Negative for one clip in 16, and at most 64.
+  int64_t held_out = -1;
+  /// Up to this much audio is decoded at the start, to find every unusable clip. Of a larger
+  /// corpus only the headers are read.
+  double screen_seconds = 1800;
+  /// Decoded clips are kept until they fill this.
+  size_t cache_bytes = size_t{64} << 20;
+};
+
+/// Lets ranks divide the screening. `sum` adds a CPU tensor over all of them.
+struct ScreeningTeam {
+  int rank = 0;
+  int size = 1;
+  std::function<at::Tensor(const at::Tensor&)> sum = [](const at::Tensor& mine) { return mine; };
+};
+
+/// The usable clips of a data set, split for training and validation, and read on demand. Safe to
+/// share among threads.
+class Corpus {
+ public:
+  /// Logs each unusable clip with its reason. Throws UsageError if none is usable.
+  Corpus(const CorpusOptions& options, const reference_models::ModelConfig& model, Log log,
+         const ScreeningTeam& team = {});
+
+  size_t training_size() const { return training_.size(); }
+  size_t held_out_size() const { return held_out_.size(); }
+  std::string held_out_name(size_t index) const { return list_.names[held_out_[index]]; }
+  std::string summary() const { return summary_; }
+
+  /// Differs between corpora whose clips differ in name, order or length.
+  uint64_t fingerprint() const { return fingerprint_; }
+
+  /// The crop that `random` picks. A clip that turns out to be unusable is logged once and the next
+  /// one stands in, so that the result does not depend on which rank asks.
+  reference_models::Example training_example(size_t index, uint64_t random) const;
+
+  /// The middle of a held-out clip; nothing, after logging why, if it turns out to be unusable.
+  std::optional<reference_models::Example> held_out_example(size_t index, int64_t max_frames) const;
+
+  /// How many clips this process found unusable only on reading them.
+  size_t late_skips() const;
+
+ private:
+  std::vector<int64_t> screen(const ScreeningTeam& team) const;
+  void split(const std::vector<int64_t>& lengths);
+  void check_length(int64_t samples) const;
+  at::Tensor decode(size_t clip) const;
+  std::optional<at::Tensor> load(size_t clip) const;
+  void log_skip(size_t clip, const std::string& reason) const;
+
+  CorpusOptions options_;
+  reference_models::MelFeatures features_;
+  int64_t frame_multiple_;
+  Log log_;
+  ClipList list_;
+  std::vector<uint32_t> training_, held_out_;
+  uint64_t fingerprint_ = 0;
+  std::string summary_;
+
+  mutable std::mutex mutex_;
+  mutable std::map<size_t, at::Tensor> cache_;
+  mutable size_t cached_bytes_ = 0;
+  mutable std::set<size_t> unusable_;
+};
+
+}  // namespace lockstep::vocoder

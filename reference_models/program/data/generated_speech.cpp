@@ -1,0 +1,112 @@
+#include "data/generated_speech.h"
+
+#include <lockstep/reference_models/features.h>
+
+#include <algorithm>
+#include <array>
+
+#include "random.h"
+
+namespace lockstep::vocoder {
+namespace {
+
+constexpr double kSpeechRate = reference_models::kSampleRate;
+
+using Formants = std::array<double, 3>;
+constexpr std::array<Formants, 6> kVowels{{{270, 2290, 3010},
+                                           {530, 1840, 2480},
+                                           {660, 1720, 2410},
+                                           {730, 1090, 2440},
+                                           {570, 840, 2410},
+                                           {300, 870, 2240}}};
+
+/// A two-pole filter with unit gain at 0 Hz.
+class Resonator {
+ public:
+  double operator()(double x, double hertz, double bandwidth) {
+    const double radius = std::exp(-std::numbers::pi * bandwidth / kSpeechRate);
+    const double b = 2 * radius * std::cos(2 * std::numbers::pi * hertz / kSpeechRate);
+    const double c = -radius * radius;
+    const double y = (1 - b - c) * x + b * last_ + c * before_last_;
+    before_last_ = std::exchange(last_, y);
+    return y;
+  }
+
+ private:
+  double last_ = 0, before_last_ = 0;
+};
+
+/// What the voice moves towards.
+struct Articulation {
+  Formants formants;
+  double pitch, voicing = 0, friction = 0, friction_hertz = 4000;
+};
+
+class Voice {
+ public:
+  Voice(const Articulation& start, Random& random) : now_(start), random_(&random) {}
+
+  void utter(const Articulation& target, double seconds, std::vector<float>& samples) {
+    const auto approach = [](double& value, double goal, double time_constant) {
+      value += (goal - value) / (time_constant * kSpeechRate);
+    };
+    for (int64_t left = std::llround(seconds * kSpeechRate); left > 0; --left) {
+      approach(now_.pitch, target.pitch, 0.08);
+      approach(now_.voicing, target.voicing, 0.015);
+      approach(now_.friction, target.friction, 0.01);
+      phase_ = std::fmod(phase_ + now_.pitch / kSpeechRate, 1);
+      // The slope of a glottal pulse t^2 - t^3, which is open for 60% of the period.
+      const double open = phase_ / 0.6;
+      const double pulse = open < 1 ? open * (2 - 3 * open) : 0;
+      double voiced = now_.voicing * (pulse + 0.02 * random_->normal());
+      for (size_t n = 0; n < tract_.size(); ++n) {
+        approach(now_.formants[n], target.formants[n], 0.025);
+        voiced = tract_[n](voiced, now_.formants[n], 60 + 0.03 * now_.formants[n]);
+      }
+      const double hiss = lips_(now_.friction * random_->normal(), target.friction_hertz, 1200);
+      samples.push_back(static_cast<float>(voiced + hiss + 0.004 * random_->normal()));
+    }
+  }
+
+ private:
+  Articulation now_;
+  Random* random_;
+  std::array<Resonator, 3> tract_;
+  Resonator lips_;
+  double phase_ = 0;
+};
+
+}  // namespace
+
+std::vector<float> generate_speech(int64_t index) {
+  Random random(0, index);
+  const double pitch = random.uniform(90, 240);
+  const double tract_scale = random.uniform(0.9, 1.05) + pitch / 2000;
+  Articulation target{.formants = kVowels[0], .pitch = pitch};
+  Voice voice(target, random);
+
+  std::vector<float> samples;
+  const double length = random.uniform(1.6, 2.4) * kSpeechRate;
+  while (static_cast<double>(samples.size()) < length) {
+    // A syllable is a fricative or a closure, and then a vowel.
+    target.voicing = 0;
+    target.friction = random.below(3) == 0 ? 0 : random.uniform(0.02, 0.08);
+    target.friction_hertz = random.uniform(2500, 6500);
+    voice.utter(target, random.uniform(0.04, 0.12), samples);
+
+    target = {.formants = kVowels[random.below(kVowels.size())],
+              .pitch = pitch * random.uniform(0.8, 1.25),
+              .voicing = random.uniform(0.4, 1)};
+    for (double& formant : target.formants) formant *= tract_scale;
+    voice.utter(target, random.uniform(0.1, 0.28), samples);
+  }
+  target.voicing = 0;
+  voice.utter(target, 0.06, samples);
+
+  const auto [lowest, highest] = std::ranges::minmax(samples);
+  const float gain = 0.7F / std::max(-lowest, highest);
+  for (float& sample : samples) sample *= gain;
+  return samples;
+}
+
+}  // namespace lockstep::vocoder

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <lockstep/reference_models/features.h>
+
+#include "text.h"
+
+namespace lockstep::vocoder {
+
+/// A day of audio, which is about all that a WAV file holds.
+inline constexpr int64_t kMaxInputSeconds = 86400;
+
+/// A mel spectrogram of any length, read a piece at a time.
+class MelSource {
+ public:
+  /// Where the audio lies within the frames, in samples.
+  struct Extent {
+    int64_t frames = 0, lead = 0, samples = 0;
+  };
+
+  virtual ~MelSource() = default;
+  const Extent& extent() const { return extent_; }
+
+  /// [mels, count]. `first` must not decrease from one call to the next.
+  virtual at::Tensor read(int64_t first, int64_t count) = 0;
+
+ protected:
+  Extent extent_;
+};
+
+/// The mel of a recording. Without `scale`, a model's peak scaling is left out. Throws UsageError.
+std::unique_ptr<MelSource> open_recording(const fs::path& path,
+                                          const reference_models::ModelConfig& model,
+                                          bool scale = true);
+
+/// A NumPy file of floats, as [mels, frames] or [frames, mels]. Throws UsageError, also for values
+/// that cannot be this model's features.
+std::unique_ptr<MelSource> open_npy(const fs::path& path,
+                                    const reference_models::ModelConfig& model);
+
+/// Either of the above, by the file's extension.
+std::unique_ptr<MelSource> open_mel(const fs::path& path,
+                                    const reference_models::ModelConfig& model);
+
+}  // namespace lockstep::vocoder

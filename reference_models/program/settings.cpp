@@ -1,0 +1,311 @@
+#include "settings.h"
+
+#include <lockstep/kernels/error.h>
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+#include <set>
+#include <variant>
+
+#include "synthesis.h"
+
+namespace lockstep::vocoder {
+namespace {
+
+using reference_models::Architecture;
+using SettingsJson = nlohmann::ordered_json;
+
+constexpr int64_t kManySteps = 1'000'000'000;
+
+struct IntegerField {
+  int64_t* value;
+  int64_t low, high;
+
+  void parse(const std::string& name, const std::string& text) const {
+    *value = parse_integer(name, text, low, high);
+  }
+  static std::string placeholder() { return "N"; }
+};
+
+struct RealField {
+  double* value;
+  double low, high;
+
+  void parse(const std::string& name, const std::string& text) const {
+    *value = parse_real(name, text, low, high);
+  }
+  static std::string placeholder() { return "X"; }
+};
+
+struct FlagField {
+  bool* value;
+
+  void parse(const std::string& name, const std::string& text) const {
+    const std::string word = lowercase(trim(text));
+    if (word != "true" && word != "false") {
+      throw UsageError("--" + name + " is '" + text + "'; give true or false");
+    }
+    *value = word == "true";
+  }
+  static std::string placeholder() { return ""; }
+};
+
+struct PathField {
+  std::string* value;
+
+  /// Absolute, so that the stored setting holds from any working directory.
+  void parse(const std::string& /*name*/, const std::string& text) const {
+    *value = text.empty() ? text : fs::absolute(text).string();
+  }
+  static std::string placeholder() { return "PATH"; }
+};
+
+struct ChoiceField {
+  std::string* value;
+  std::vector<std::string> choices;
+
+  void parse(const std::string& name, const std::string& text) const {
+    const auto choice = std::ranges::find(choices, lowercase(trim(text)), lowercase);
+    if (choice == choices.end()) {
+      throw UsageError("--" + name + " is '" + text + "'; choose " + c10::Join(", ", choices));
+    }
+    *value = *choice;
+  }
+  std::string placeholder() const { return c10::Join("|", choices); }
+};
+
+enum SettingTrait : uint8_t {
+  /// May change when a run is resumed.
+  kFree = 1,
+  kTrainOnly = 2,
+  /// Its default depends on the model and the preset.
+  kPreset = 4,
+  kFloWaveNet = 8,
+  kWaveGlow = 16,
+};
+
+struct Setting {
+  const char* group;
+  const char* name;
+  std::variant<IntegerField, RealField, FlagField, PathField, ChoiceField> field;
+  const char* help;
+  int traits = 0;
+
+  SettingsJson value() const {
+    return std::visit([](const auto& typed) { return SettingsJson(*typed.value); }, field);
+  }
+  void parse(const OptionValues& given) const {
+    if (!given.contains(name)) return;
+    std::visit([&](const auto& typed) { typed.parse(name, given.at(name)); }, field);
+  }
+  bool applies_to(Architecture architecture) const {
+    return (traits & (architecture == Architecture::WaveGlow ? kFloWaveNet : kWaveGlow)) == 0;
+  }
+};
+
+/// The one list behind the options, the config file and the rules for resuming.
+std::vector<Setting> setting_table(Settings& s) {
+  // ModelConfig::check has the real limits.
+  const auto size = [](int64_t& value) { return IntegerField{&value, 0, kManySteps}; };
+  const auto period = size;
+  // clang-format off
+  return {
+      {"Data", "data", PathField{&s.data},
+       "A folder, an LJSpeech tree or a file list [a generated corpus]", kFree},
+      {"Data", "held-out", IntegerField{&s.held_out, -1, 100'000},
+       "Clips kept for validation; -1 is one in 16, at most 64"},
+      {"Data", "frames", IntegerField{&s.frames, 1, 8192},
+       "Frames of 256 samples in an example", kPreset},
+      {"Data", "workers", IntegerField{&s.workers, 0, 256},
+       "Loader threads on each rank", kFree | kTrainOnly},
+
+      {"Model", "model", ChoiceField{&s.model, {"flowavenet", "waveglow"}}, "The vocoder"},
+      {"Model", "preset", ChoiceField{&s.preset, {"tiny", "small", "paper"}}, "Its size"},
+      {"Model", "mels", size(s.shape.mels), "Mel bands"},
+      {"Model", "flows", size(s.shape.flows), "Flows in a block; for WaveGlow, in all", kPreset},
+      {"Model", "layers", size(s.shape.layers), "Gated layers in a flow", kPreset},
+      {"Model", "width", size(s.shape.width), "Channels of those layers", kPreset},
+      {"Model", "blocks", size(s.shape.blocks), "FloWaveNet: blocks", kPreset | kFloWaveNet},
+      {"Model", "split-every", size(s.shape.split_every),
+       "FloWaveNet: blocks between splits", kPreset | kFloWaveNet},
+      {"Model", "group", size(s.shape.group), "WaveGlow: samples in a group", kWaveGlow},
+      {"Model", "early-every", size(s.shape.early_every),
+       "WaveGlow: flows between early outputs", kWaveGlow},
+      {"Model", "early-size", size(s.shape.early_size),
+       "WaveGlow: channels in an early output", kWaveGlow},
+      {"Model", "kernel", size(s.shape.kernel), "WaveGlow: taps of a layer", kWaveGlow},
+
+      {"Training", "steps", period(s.steps), "The step to stop at", kFree},
+      {"Training", "batch-size", IntegerField{&s.batch_size, 1, 65536},
+       "Examples in a step, over all ranks", kPreset},
+      {"Training", "accumulate", IntegerField{&s.accumulate, 1, 65536},
+       "Micro-batches into which a rank splits its share", kFree},
+      {"Training", "seed", IntegerField{&s.seed, 0, int64_t{1} << 52},
+       "Seed of the weights, the data order and the crops"},
+      {"Training", "lr", RealField{&s.lr, 1e-12, 10}, "Adam's learning rate", kPreset},
+      {"Training", "lr-decay-every", period(s.lr_decay_every),
+       "Updates between decays of that rate; 0 for none", kPreset | kTrainOnly},
+      {"Training", "lr-decay", RealField{&s.lr_decay, 1e-6, 1}, "Factor of a decay", kTrainOnly},
+      {"Training", "warmup", period(s.warmup), "Updates over which the rate rises", kTrainOnly},
+      {"Training", "max-grad-norm", RealField{&s.max_grad_norm, 0, 1e12},
+       "Clip the gradient to this norm; 0 for never", kPreset},
+      {"Training", "average-decay", RealField{&s.average_decay, 0, 0.999999},
+       "Keep a moving average of the weights; 0 for none", kTrainOnly},
+
+      {"Precision", "device", ChoiceField{&s.device, {"auto", "cpu", "cuda"}},
+       "Where to run", kFree},
+      {"Precision", "opt-level", ChoiceField{&s.opt_level, {"O0", "O1", "O2", "O3"}},
+       "fp32; autocast; half weights with fp32 masters; all half", kFree},
+      {"Precision", "dtype", ChoiceField{&s.dtype, {"auto", "bf16", "fp16"}},
+       "The half type", kFree},
+      {"Precision", "shard-optimizer", FlagField{&s.shard_optimizer},
+       "Keep 1/N of the masters and moments on each rank", kFree | kTrainOnly},
+
+      {"Output", "save-every", period(s.save_every),
+       "Steps between checkpoints; 0 for only at the end", kFree | kTrainOnly},
+      {"Output", "keep", IntegerField{&s.keep, 1, 1'000'000},
+       "Checkpoints kept, beside the best", kFree | kTrainOnly},
+      {"Output", "validate-every", period(s.validate_every),
+       "Steps between validations; 0 for only at the end", kFree | kTrainOnly},
+      {"Output", "validation-frames", IntegerField{&s.validation_frames, 4, 65536},
+       "Frames used from the middle of a held-out clip", kTrainOnly},
+      {"Output", "sample-every", period(s.sample_every),
+       "Steps between audio samples; 0 for only at the end", kFree | kTrainOnly},
+      {"Output", "temperature", RealField{&s.temperature, 0, 10},
+       "Of those samples", kFree | kPreset | kTrainOnly},
+  };
+  // clang-format on
+}
+
+/// The `paper` presets train as the authors do.
+void apply_preset(Settings& s) {
+  const bool waveglow = s.model == "waveglow";
+  s.shape = reference_models::ModelConfig::preset(
+      waveglow ? Architecture::WaveGlow : Architecture::FloWaveNet, s.preset);
+  s.frames = s.preset == "tiny" ? 8 : s.preset == "small" ? 16 : 62;
+  s.temperature = default_temperature(s.shape.architecture);
+  if (waveglow) s.lr_decay_every = 0;
+  if (waveglow && s.preset == "paper") {
+    s.lr = 1e-4;
+    s.batch_size = 12;
+    s.max_grad_norm = 0;
+  }
+}
+
+std::string option_text(const SettingsJson& value) {
+  return value.is_string() ? value.get<std::string>() : value.dump();
+}
+
+}  // namespace
+
+std::vector<OptionInfo> training_options(bool for_compare) {
+  Settings defaults;
+  if (for_compare) defaults.steps = kCompareSteps;
+  std::vector<OptionInfo> options;
+  for (const Setting& setting : setting_table(defaults)) {
+    if (for_compare && (setting.traits & kTrainOnly) != 0) continue;
+    const auto placeholder =
+        std::visit([](const auto& typed) { return typed.placeholder(); }, setting.field);
+    const std::string value = option_text(setting.value());
+    const std::string shown = (setting.traits & kPreset) != 0 ? "by preset" : value;
+    options.push_back(
+        {setting.name, placeholder,
+         setting.help + (value.empty() || placeholder.empty() ? "" : " [" + shown + "]"),
+         setting.group});
+  }
+  return options;
+}
+
+Settings resolve_settings(const OptionValues& given) {
+  Settings settings;
+  const auto table = setting_table(settings);
+  // Once to learn the preset, and again to override it.
+  for (const Setting& setting : table) setting.parse(given);
+  apply_preset(settings);
+  for (const Setting& setting : table) {
+    setting.parse(given);
+    if (given.contains(setting.name) && !setting.applies_to(settings.shape.architecture)) {
+      throw UsageError(c10::str("--", setting.name, " is not a setting of ", settings.model,
+                                "; leave it out, or change --model"));
+    }
+  }
+  settings.shape.check();
+  if (settings.frames % settings.shape.frame_multiple() != 0) {
+    throw UsageError(c10::str("--frames is ", settings.frames, "; this model needs a multiple of ",
+                              settings.shape.frame_multiple()));
+  }
+  return settings;
+}
+
+Settings resume_settings(const OptionValues& stored, const OptionValues& given) {
+  Settings settings = resolve_settings(stored);
+  for (const Setting& setting : setting_table(settings)) {
+    const auto before = setting.value();
+    setting.parse(given);
+    if ((setting.traits & kFree) == 0 && setting.value() != before) {
+      throw UsageError(c10::str("--", setting.name, " is ", option_text(setting.value()),
+                                ", but the run was started with ", option_text(before),
+                                "; leave it out to resume, or give another --out"));
+    }
+  }
+  return settings;
+}
+
+std::string to_config(const Settings& settings) {
+  Settings copy = settings;
+  SettingsJson config;
+  for (const Setting& setting : setting_table(copy)) {
+    if (setting.applies_to(settings.shape.architecture)) config[setting.name] = setting.value();
+  }
+  return config.dump(2, ' ', false, SettingsJson::error_handler_t::replace) + "\n";
+}
+
+OptionValues parse_config(const std::string& text, const std::string& source) {
+  const auto option_name = [](const std::string& key) {
+    std::string name = lowercase(trim(key));
+    std::ranges::replace(name, '_', '-');
+    return name.starts_with("--") ? name.substr(2) : name;
+  };
+  std::set<std::string> seen;
+  const auto refuse_repeats = [&](int depth, SettingsJson::parse_event_t event, SettingsJson& key) {
+    if (depth == 1 && event == SettingsJson::parse_event_t::key &&
+        !seen.insert(option_name(key.get<std::string>())).second) {
+      throw UsageError(source + " sets " + key.dump() + " twice; keep one");
+    }
+    return true;
+  };
+  const std::string form = R"(write one JSON object, such as {"preset": "small", "lr": 1e-3})";
+  SettingsJson config;
+  try {
+    config = SettingsJson::parse(text, refuse_repeats, true, /*ignore_comments=*/true);
+  } catch (const SettingsJson::exception& error) {
+    const std::string what = error.what();
+    throw UsageError(source + ": " + what.substr(what.find("] ") + 2) + "; " + form);
+  }
+  if (!config.is_object()) throw UsageError(source + " has no settings; " + form);
+
+  const auto known = training_options(false);
+  OptionValues values;
+  for (const auto& [key, value] : config.items()) {
+    const std::string name = option_name(key);
+    if (std::ranges::count(known, name, &OptionInfo::name) == 0) {
+      throw UsageError(c10::str(source, " has the unknown setting '", key,
+                                "'; lockstep-vocoder train --help lists them"));
+    }
+    if (value.is_null() || value.is_structured()) {
+      throw UsageError(c10::str(source, ": '", key, "' needs a number, a string, true or false"));
+    }
+    values[name] = option_text(value);
+  }
+  return values;
+}
+
+OptionValues read_config(const fs::path& file) {
+  OptionValues values = parse_config(read_text(file, "config file", 1 << 20), file);
+  if (const auto data = values.find("data"); data != values.end() && !data->second.empty()) {
+    data->second = file.parent_path() / data->second;
+  }
+  return values;
+}
+
+}  // namespace lockstep::vocoder

@@ -1,0 +1,65 @@
+#pragma once
+
+#include <lockstep/reference_models/vocoder.h>
+
+#include "arguments.h"
+#include "text.h"
+
+namespace lockstep::vocoder {
+
+/// How many steps `compare` takes unless told.
+inline constexpr int64_t kCompareSteps = 30;
+
+/// Everything that defines a run. Each field is an option; `training_options()` describes them.
+struct Settings {
+  std::string data{};
+  int64_t held_out = -1;
+  int64_t frames = 8;
+  int64_t workers = 1;
+
+  std::string model = "flowavenet";
+  std::string preset = "tiny";
+  reference_models::ModelConfig shape{};
+
+  int64_t steps = 1000;
+  int64_t batch_size = 8;
+  int64_t accumulate = 1;
+  int64_t seed = 0;
+  double lr = 1e-3;
+  int64_t lr_decay_every = 200000;
+  double lr_decay = 0.5;
+  int64_t warmup = 0;
+  double max_grad_norm = 1;
+  double average_decay = 0;
+
+  std::string device = "auto";
+  std::string opt_level = "O1";
+  std::string dtype = "auto";
+  bool shard_optimizer = false;
+
+  int64_t save_every = 1000;
+  int64_t keep = 3;
+  int64_t validate_every = 500;
+  int64_t validation_frames = 512;
+  int64_t sample_every = 1000;
+  double temperature = 0.8;
+};
+
+/// The defaults of the model and preset that `given` names, overridden by the rest of it.
+/// Throws UsageError, naming the option.
+Settings resolve_settings(const OptionValues& given);
+
+/// The stored settings of a run with `given` on top. Throws UsageError for a change that would
+/// make it another run.
+Settings resume_settings(const OptionValues& stored, const OptionValues& given);
+
+/// A config file with every setting.
+std::string to_config(const Settings& settings);
+
+/// Parses a config file: a JSON object keyed by option name. `source` is for messages.
+OptionValues parse_config(const std::string& text, const std::string& source);
+
+/// As above. A relative `data` is taken from the file's folder.
+OptionValues read_config(const fs::path& file);
+
+}  // namespace lockstep::vocoder

@@ -1,0 +1,28 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <string>
+#include <string_view>
+
+namespace lockstep::vocoder {
+
+namespace fs = std::filesystem;
+
+/// Reads a text file as UTF-8 with "\n" line ends, whether it was saved as UTF-8, UTF-16 or
+/// Windows-1252, with or without a byte-order mark. Throws UsageError, calling the file `what`.
+std::string read_text(const fs::path& path, const std::string& what, uintmax_t max_bytes);
+
+/// Replaces `path` in one step, so that a kill leaves the old file or the new one.
+void write_file(const fs::path& path, std::string_view bytes);
+
+/// Without surrounding white space, no-break spaces included.
+std::string_view trim(std::string_view text);
+std::string lowercase(std::string_view text);
+
+std::string fixed(double value, int decimals);
+std::string significant(double value, int digits = 3);
+/// "1 clip", "2 clips".
+std::string count_of(int64_t count, const std::string& noun);
+
+}  // namespace lockstep::vocoder

@@ -1,0 +1,201 @@
+#include <lockstep/reference_models/flowavenet.h>
+
+#include <array>
+#include <cmath>
+#include <numbers>
+#include <optional>
+
+#include "flowavenet_layers.h"
+
+namespace lockstep::reference_models {
+namespace {
+
+constexpr int64_t kPriorLayers = 2;
+
+/// The condition, kept as its two channel halves. Squeezing does not mix them, so the swap that
+/// follows each flow moves no data.
+struct SplitCondition {
+  at::Tensor first, second;
+
+  void swap() { std::swap(first, second); }
+  void squeeze() {
+    first = detail::fold_time(first, 2);
+    second = detail::fold_time(second, 2);
+  }
+  at::Tensor whole() const { return at::cat({first, second}); }
+};
+
+struct ActNormFlow {
+  detail::ActNorm actnorm;
+  detail::WaveNet coupling;
+};
+
+struct FlowBlock {
+  std::vector<ActNormFlow> flows;
+  std::optional<detail::WaveNet> prior{};
+};
+
+}  // namespace
+
+struct FloWaveNet::Layers {
+  std::vector<FlowBlock> blocks;
+  std::array<detail::Upsampler, 2> upsamplers;
+
+  const at::Tensor& any_weight() const { return blocks[0].flows[0].coupling.any_weight(); }
+
+  /// The condition as the first block sees it.
+  SplitCondition condition(const at::Tensor& mel, const detail::Precision& precision) const {
+    const auto upsampled =
+        upsamplers[1](upsamplers[0](mel.transpose(0, 1).to(precision.likelihood)));
+    const auto halves = detail::fold_time(upsampled.to(precision.compute), 2).chunk(2);
+    return {halves[0], halves[1]};
+  }
+};
+
+FloWaveNet::FloWaveNet(const ModelConfig& config) : Vocoder(config) {
+  const detail::Scope root(*this);
+  std::vector<FlowBlock> blocks(config.blocks);
+  int64_t channels = 1;
+  int64_t condition = config.mels;
+  for (int64_t b = 0; b < config.blocks; ++b) {
+    const auto block = root / "blocks" / b;
+    channels *= 2;
+    condition *= 2;
+    for (int64_t f = 0; f < config.flows; ++f) {
+      const auto flow = block / "flows" / f;
+      blocks[b].flows.push_back({.actnorm{flow / "actnorm", channels},
+                                 .coupling{flow / "coupling.net", channels / 2, condition / 2,
+                                           config.width, config.layers}});
+    }
+    if ((b + 1) % config.split_every == 0 && b + 1 < config.blocks) {
+      channels /= 2;
+      blocks[b].prior.emplace(block / "prior", channels, condition, config.width, kPriorLayers);
+    }
+  }
+  layers_ = std::make_unique<Layers>(Layers{
+      std::move(blocks),
+      {detail::Upsampler(root / "upsample_conv.0"), detail::Upsampler(root / "upsample_conv.2")}});
+  initialized_ = register_buffer("actnorm_initialized", at::zeros({1}, at::kLong));
+}
+
+FloWaveNet::~FloWaveNet() = default;
+
+FloWaveNet::Likelihood FloWaveNet::likelihood(const at::Tensor& audio, const at::Tensor& mel) {
+  check_input(audio, mel);
+  const detail::Precision precision(layers_->any_weight());
+  const bool initialize = !is_initialized();
+
+  auto condition = layers_->condition(mel, precision);
+  auto x = audio.unsqueeze(0).to(precision.likelihood);
+  // `energy` is the negative log density without its constant.
+  auto energy = at::zeros({}, x.options());
+  auto logdet = energy;
+  for (const FlowBlock& block : layers_->blocks) {
+    x = detail::fold_time(x, 2);
+    if (&block != &layers_->blocks.front()) condition.squeeze();
+    for (const ActNormFlow& flow : block.flows) {
+      if (initialize) flow.actnorm.initialize(x);
+      const auto halves = flow.actnorm(x).chunk(2);
+      const auto affine = flow.coupling(halves[0], condition.first);
+      const auto log_scale = affine[0].neg();
+      logdet = logdet + (flow.actnorm.logdet(x) + log_scale.sum());
+      x = at::cat({(halves[1] - affine[1]) * log_scale.exp(), halves[0]});
+      condition.swap();
+    }
+    if (block.prior) {
+      const auto halves = x.chunk(2);
+      const auto gaussian = (*block.prior)(halves[0], condition.whole());
+      const auto standardized = (halves[1] - gaussian[0]) * gaussian[1].neg().exp();
+      energy = energy + (gaussian[1].sum() + standardized.square().sum() * 0.5);
+      x = halves[0];
+    }
+  }
+  if (initialize) mark_initialized();
+  energy = energy + x.square().sum() * 0.5;
+  const auto samples = static_cast<double>(audio.numel());
+  return {.log_p = energy / -samples - 0.5 * std::log(2 * std::numbers::pi),
+          .logdet = logdet / samples};
+}
+
+at::Tensor FloWaveNet::loss(const at::Tensor& audio, const at::Tensor& mel) {
+  const auto terms = likelihood(audio, mel);
+  return -(terms.log_p + terms.logdet);
+}
+
+at::Tensor FloWaveNet::synthesize(const at::Tensor& mel, const at::Tensor& noise) {
+  return invert(mel, noise, /*exchange_condition=*/false);
+}
+
+at::Tensor FloWaveNet::synthesize_as_published(const at::Tensor& mel, const at::Tensor& noise) {
+  return invert(mel, noise, config().blocks * config().flows % 2 == 1);
+}
+
+at::Tensor FloWaveNet::invert(const at::Tensor& mel, const at::Tensor& noise,
+                              bool exchange_condition) {
+  check_input(noise, mel);
+  const detail::Precision precision(layers_->any_weight());
+  auto condition = layers_->condition(mel, precision);
+  if (exchange_condition) condition.swap();
+
+  // Walk forward to find what each block ends with: its condition, and its prior's noise.
+  auto x = noise.unsqueeze(0).to(precision.likelihood);
+  std::vector<SplitCondition> conditions;
+  std::vector<at::Tensor> prior_noise;
+  for (const FlowBlock& block : layers_->blocks) {
+    x = detail::fold_time(x, 2);
+    if (!conditions.empty()) condition.squeeze();
+    if (block.flows.size() % 2 == 1) condition.swap();
+    conditions.push_back(condition);
+    if (block.prior) {
+      const auto halves = x.chunk(2);
+      x = halves[0];
+      prior_noise.push_back(halves[1]);
+    }
+  }
+
+  for (auto block = layers_->blocks.rbegin(); block != layers_->blocks.rend(); ++block) {
+    condition = conditions.back();
+    conditions.pop_back();
+    if (const auto& prior = block->prior) {
+      const auto gaussian = (*prior)(x, condition.whole());
+      x = at::cat({x, gaussian[0] + gaussian[1].exp() * prior_noise.back()});
+      prior_noise.pop_back();
+    }
+    for (auto flow = block->flows.rbegin(); flow != block->flows.rend(); ++flow) {
+      condition.swap();
+      const auto halves = x.chunk(2);
+      const auto affine = flow->coupling(halves[1], condition.first);
+      x = flow->actnorm.invert(at::cat({halves[1], halves[0] * affine[0].exp() + affine[1]}));
+    }
+    x = detail::unfold_time(x, 2);
+  }
+  return x.squeeze(0);
+}
+
+int64_t FloWaveNet::context_frames() const {
+  // A WaveNet of L layers reaches 2^L steps, and a step of block b is 2^(b + 1) samples.
+  int64_t samples = 0;
+  int64_t step = 1;
+  for (const FlowBlock& block : layers_->blocks) {
+    step *= 2;
+    samples += step * (config().flows << config().layers);
+    if (block.prior) samples += step << kPriorLayers;
+  }
+  return (samples + kHop - 1) / kHop + 1;  // upsampling reaches less than one frame
+}
+
+std::vector<std::string> FloWaveNet::fp32_parameters() const {
+  return {"*.actnorm.*", "*.final_conv.3.scale", "upsample_conv.*"};
+}
+
+void FloWaveNet::mark_initialized() {
+  initialized_.fill_(1);
+  known_initialized_ = true;
+}
+
+bool FloWaveNet::is_initialized() {
+  if (!known_initialized_) known_initialized_ = initialized_.item<bool>();
+  return known_initialized_;
+}
+
+}  // namespace lockstep::reference_models

@@ -1,0 +1,81 @@
+#include "layers.h"
+
+#include <ATen/autocast_mode.h>
+
+#include <cmath>
+
+#include "convolution.h"
+
+namespace lockstep::reference_models::detail {
+namespace {
+
+at::ScalarType compute_type(const at::Tensor& weight) {
+  const auto device = weight.device().type();
+  const bool autocast =
+      at::autocast::is_autocast_enabled(device) && weight.scalar_type() != at::kDouble;
+  return autocast ? at::autocast::get_autocast_dtype(device) : weight.scalar_type();
+}
+
+}  // namespace
+
+Scope Scope::operator/(const std::string& path) const {
+  const size_t dot = path.find('.');
+  const std::string name = path.substr(0, dot);
+  const auto children = module_->named_children();
+  const auto* existing = children.find(name);
+  const Scope child(existing != nullptr
+                        ? **existing
+                        : *module_->register_module(name, std::make_shared<torch::nn::Module>()));
+  return dot == std::string::npos ? child : child / path.substr(dot + 1);
+}
+
+Precision::Precision(const at::Tensor& weight)
+    : compute(compute_type(weight)),
+      likelihood(compute == at::kDouble ? at::kDouble : at::kFloat),
+      no_autocast_(c10::autocast_dispatch_keyset) {}
+
+NormalizedConv::NormalizedConv(const Scope& scope, at::IntArrayRef shape) {
+  const int64_t fan_in = c10::multiply_integers(shape.slice(1));
+  const auto v = default_init(shape, fan_in);
+  bias_ = scope.parameter("bias", default_init({shape[0]}, fan_in));
+  g_ = scope.parameter("weight_g", at::norm_except_dim(v, 2, 0).clone());
+  v_ = scope.parameter("weight_v", v);
+}
+
+at::Tensor NormalizedConv::weight(at::ScalarType dtype) const {
+  return at::_weight_norm(v_, g_, 0).flatten(1).to(dtype);
+}
+
+at::Tensor NormalizedConv::operator()(const at::Tensor& x) const {
+  return convolve(x, weight(x.scalar_type()), bias(x.scalar_type()));
+}
+
+ZeroConv::ZeroConv(const Scope& scope, int64_t in, int64_t out)
+    : weight_(scope.parameter("weight", at::zeros({out, in, 1}))),
+      bias_(scope.parameter("bias", at::zeros({out}))) {}
+
+at::Tensor ZeroConv::operator()(const at::Tensor& x) const {
+  return convolve(x, weight_.flatten(1).to(x.scalar_type()), bias_.to(x.scalar_type()));
+}
+
+at::Tensor default_init(at::IntArrayRef shape, int64_t fan_in) {
+  const double bound = 1 / std::sqrt(static_cast<double>(fan_in));
+  return at::empty(shape).uniform_(-bound, bound);
+}
+
+at::Tensor fold_time(const at::Tensor& x, int64_t factor) {
+  const int64_t time = x.size(2) / factor;
+  return x.reshape({x.size(0), x.size(1), time, factor})
+      .permute({0, 3, 1, 2})
+      .contiguous()
+      .view({x.size(0) * factor, x.size(1), time});
+}
+
+at::Tensor unfold_time(const at::Tensor& x, int64_t factor) {
+  const int64_t channels = x.size(0) / factor;
+  return x.reshape({channels, factor, x.size(1), x.size(2)})
+      .permute({0, 2, 3, 1})
+      .reshape({channels, x.size(1), x.size(2) * factor});
+}
+
+}  // namespace lockstep::reference_models::detail

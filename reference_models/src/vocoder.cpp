@@ -1,0 +1,91 @@
+#include <lockstep/kernels/error.h>
+#include <lockstep/reference_models/flowavenet.h>
+#include <lockstep/reference_models/waveglow.h>
+
+#include <numeric>
+
+namespace lockstep::reference_models {
+namespace {
+
+void require_within(const char* name, int64_t value, int64_t low, int64_t high) {
+  if (value < low || value > high) {
+    throw UsageError(c10::str("model: ", name, " is ", value, "; give ", low, " to ", high));
+  }
+}
+
+void check_waveglow(const ModelConfig& config) {
+  require_within("group", config.group, 2, kHop);
+  require_within("early-every", config.early_every, 1, 1024);
+  require_within("early-size", config.early_size, 0, kHop);
+  require_within("kernel", config.kernel, 1, 63);
+  if (config.kernel % 2 == 0) {
+    throw UsageError(c10::str("model: kernel is ", config.kernel, "; give an odd number"));
+  }
+  const int64_t leaving = (config.flows - 1) / config.early_every * config.early_size;
+  if (config.group % 2 != 0 || (leaving > 0 && config.early_size % 2 != 0)) {
+    throw UsageError(c10::str("model: group is ", config.group, " and early-size is ",
+                              config.early_size, "; give even numbers, since flows take halves"));
+  }
+  if (config.group - leaving < 2) {
+    throw UsageError(c10::str("model: ", leaving, " channels would leave a group of ", config.group,
+                              " early; raise early-every or lower early-size, so that 2 remain"));
+  }
+}
+
+}  // namespace
+
+ModelConfig ModelConfig::preset(Architecture architecture, const std::string& name) {
+  if (architecture == Architecture::FloWaveNet) {
+    if (name == "tiny") return {};
+    if (name == "small") return {.width = 64, .split_every = 4};
+    if (name == "paper") return {.flows = 6, .width = 256, .blocks = 8, .split_every = 4};
+  } else {
+    if (name == "tiny") return {.architecture = architecture, .flows = 6};
+    if (name == "small")
+      return {.architecture = architecture, .flows = 6, .layers = 4, .width = 64};
+    if (name == "paper")
+      return {.architecture = architecture, .flows = 12, .layers = 8, .width = 256};
+  }
+  throw UsageError("model: there is no preset '" + name + "'; choose tiny, small or paper");
+}
+
+void ModelConfig::check() const {
+  require_within("mels", mels, 1, 512);
+  require_within("flows", flows, 1, 256);
+  require_within("layers", layers, 1, 16);
+  require_within("width", width, 1, 4096);
+  if (architecture == Architecture::WaveGlow) return check_waveglow(*this);
+  require_within("blocks", blocks, 1, 12);
+  require_within("split-every", split_every, 1, 1024);
+}
+
+int64_t ModelConfig::frame_multiple() const {
+  const int64_t fold = architecture == Architecture::WaveGlow ? group : int64_t{1} << blocks;
+  return fold / std::gcd(fold, kHop);
+}
+
+Vocoder::Vocoder(const ModelConfig& config) : config_(config) {
+  config.check();
+}
+
+void Vocoder::check_input(const at::Tensor& signal, const at::Tensor& mel) const {
+  if (signal.dim() != 2 || mel.dim() != 3 || signal.numel() == 0 || signal.size(0) != mel.size(0) ||
+      mel.size(1) != config_.mels || signal.size(1) != mel.size(2) * kHop ||
+      mel.size(2) % config_.frame_multiple() != 0) {
+    throw UsageError(c10::str("model: got audio ", signal.sizes(), " and mel ", mel.sizes(),
+                              "; give [batch, frames * ", kHop, "] and [batch, ", config_.mels,
+                              ", frames], with the frames a multiple of ",
+                              config_.frame_multiple()));
+  }
+}
+
+std::shared_ptr<Vocoder> make_vocoder(const ModelConfig& config) {
+  if (config.architecture == Architecture::WaveGlow) return std::make_shared<WaveGlow>(config);
+  return std::make_shared<FloWaveNet>(config);
+}
+
+std::string to_string(Architecture architecture) {
+  return architecture == Architecture::WaveGlow ? "waveglow" : "flowavenet";
+}
+
+}  // namespace lockstep::reference_models
