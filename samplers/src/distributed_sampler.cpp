@@ -177,7 +177,7 @@ void DistributedSampler::load(torch::serialize::InputArchive& archive) {
 
 void DistributedSampler::open_loop(const torch::data::FullDataLoaderOptions& loader) {
   if (loader.drop_last) {
-    throw UsageError("sampler: the loader's drop_last acts on one rank; use Remainder::Drop");
+    throw UsageError("sampler: the loader's drop_last acts on one rank; use Remainder::drop");
   }
   if (!loader.enforce_ordering && loader.workers > 1) {
     throw UsageError("sampler: ranks would mix different batches; leave enforce_ordering on");

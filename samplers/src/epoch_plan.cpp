@@ -50,15 +50,15 @@ void check_options(const SamplerOptions& options) {
                      std::to_string(options.global_batch_size));
   }
   if (epoch_length(options) == 0) {
-    throw UsageError("sampler: Remainder::Drop would drop all " + std::to_string(options.size) +
-                     " items; use a smaller batch, or Remainder::Pad");
+    throw UsageError("sampler: Remainder::drop would drop all " + std::to_string(options.size) +
+                     " items; use a smaller batch, or Remainder::pad");
   }
 }
 
 int64_t epoch_length(const SamplerOptions& options) {
   const int64_t unit = options.match_python ? options.world_size : options.global_batch_size;
-  if (options.remainder == Remainder::Pad) return divide_up(options.size, unit) * unit;
-  if (options.remainder == Remainder::Drop) return options.size / unit * unit;
+  if (options.remainder == Remainder::pad) return divide_up(options.size, unit) * unit;
+  if (options.remainder == Remainder::drop) return options.size / unit * unit;
   return options.size;
 }
 
@@ -99,7 +99,7 @@ std::vector<size_t> EpochPlan::items_from(int64_t position, int64_t count) const
 }
 
 std::vector<size_t> EpochPlan::batch(int64_t index) {
-  // The remainder is not sorted, or Remainder::Drop would always drop long items.
+  // The remainder is not sorted, or Remainder::drop would always drop long items.
   if (!options_.lengths.empty() && index < options_.size / options_.global_batch_size) {
     return batch_by_length(index);
   }

@@ -28,8 +28,8 @@ int64_t read_count(std::istream& words, const std::string& key) {
 }
 
 const char* name_of(Remainder remainder) {
-  if (remainder == Remainder::Exact) return "exact";
-  return remainder == Remainder::Pad ? "pad" : "drop";
+  if (remainder == Remainder::exact) return "exact";
+  return remainder == Remainder::pad ? "pad" : "drop";
 }
 
 }  // namespace

@@ -118,7 +118,7 @@ TEST(Samplers, S1EachEpochHasANewOrderAndShardsPartitionIt) {
 
 TEST(Samplers, S2FiveItemsCountOnceAndEveryRankSeesEveryBatch) {
   for (const int ranks : {2, 3, 8}) {
-    for (const Remainder remainder : {Remainder::Exact, Remainder::Pad}) {
+    for (const Remainder remainder : {Remainder::exact, Remainder::pad}) {
       std::multiset<size_t> counted;
       for (int rank = 0; rank < ranks; ++rank) {
         DistributedSampler sampler({5, 4, rank, ranks, 0, false, remainder});
@@ -138,7 +138,7 @@ TEST(Samplers, S2FiveItemsCountOnceAndEveryRankSeesEveryBatch) {
 }
 
 TEST(Samplers, S3BatchesAndCropsDependOnNeitherRanksNorWorkers) {
-  for (const Remainder remainder : {Remainder::Exact, Remainder::Pad, Remainder::Drop}) {
+  for (const Remainder remainder : {Remainder::exact, Remainder::pad, Remainder::drop}) {
     for (const bool buckets : {false, true}) {
       SamplerOptions options{.size = 21, .global_batch_size = 4, .seed = 3, .remainder = remainder};
       if (buckets) options.lengths = random_lengths(21);
@@ -242,7 +242,7 @@ TEST(Samplers, ATrillionItemsNeedNoTable) {
 }
 
 TEST(Samplers, DropLeavesOutOtherItemsEachEpochAndPadRepeatsTheFirst) {
-  SamplerOptions options{.size = 10, .global_batch_size = 4, .remainder = Remainder::Drop};
+  SamplerOptions options{.size = 10, .global_batch_size = 4, .remainder = Remainder::drop};
   options.lengths = random_lengths(10);
   std::set<size_t> ever_dropped;
   for (int epoch = 0; epoch < 50; ++epoch) {
@@ -253,7 +253,7 @@ TEST(Samplers, DropLeavesOutOtherItemsEachEpochAndPadRepeatsTheFirst) {
     }
   }
   EXPECT_EQ(ever_dropped.size(), 10);
-  EXPECT_THAT(epoch_order(DistributedSampler({2, 5, 0, 1, 0, false, Remainder::Pad}), 0),
+  EXPECT_THAT(epoch_order(DistributedSampler({2, 5, 0, 1, 0, false, Remainder::pad}), 0),
               ElementsAre(0, 1, 0, 1, 0));
 }
 
@@ -287,7 +287,7 @@ TEST(Samplers, MatchesPythonsDistributedSampler) {
     bool drop = false;
     words >> options.size >> options.world_size >> options.rank >> options.seed >> epoch >>
         options.shuffle >> drop;
-    options.remainder = drop ? Remainder::Drop : Remainder::Pad;
+    options.remainder = drop ? Remainder::drop : Remainder::pad;
     options.global_batch_size = int64_t{3} * options.world_size;
     DistributedSampler sampler(options);
     sampler.set_epoch(epoch);
@@ -307,7 +307,7 @@ TEST(Samplers, RefusesBadOptions) {
       {{5, 0}, "global_batch_size is 0"},
       {{5, 1, 2, 2}, "rank is 2; it must be at most 1"},
       {{5, 1, 0, 0}, "world_size is 0"},
-      {{.size = 3, .global_batch_size = 4, .remainder = Remainder::Drop}, "drop all 3"},
+      {{.size = 3, .global_batch_size = 4, .remainder = Remainder::drop}, "drop all 3"},
       {{.size = 3, .global_batch_size = 1, .lengths = {1, 2}}, "2 lengths for 3 items"},
       {{.size = 9, .global_batch_size = 3, .world_size = 2, .match_python = true}, "multiple of 2"},
   };
@@ -326,7 +326,7 @@ TEST(Samplers, RefusesLoadersThatWouldMiscount) {
                 ThrowsMessage<UsageError>(HasSubstr(cause)));
   };
   refusal(DistributedSampler({20, 4}), {}, "another sampler");
-  refusal(sampler, torch::data::DataLoaderOptions().drop_last(true), "Remainder::Drop");
+  refusal(sampler, torch::data::DataLoaderOptions().drop_last(true), "Remainder::drop");
   refusal(sampler, torch::data::DataLoaderOptions(7), "batches of 7");
   refusal(sampler, torch::data::DataLoaderOptions().workers(2).enforce_ordering(false), "ordering");
   EXPECT_THAT(sampler.state(), ::testing::EndsWith("epoch=0 batch=0"));

@@ -23,7 +23,7 @@ struct Share {
   int64_t index = 0;
   /// How many items this rank has: the weight of its mean loss. May be 0.
   int64_t samples = 0;
-  /// How many of those, at the end, are repeats added by `Remainder::Pad`.
+  /// How many of those, at the end, are repeats added by `Remainder::pad`.
   int64_t padding = 0;
   /// The sum of `samples` over the ranks.
   int64_t global_samples = 0;

@@ -6,13 +6,13 @@
 namespace lockstep::samplers {
 
 /// What becomes of the items that do not fill an epoch's last global batch.
-enum class Remainder {
+enum class Remainder : std::uint8_t {
   /// They make a short batch, in which some ranks may get nothing. Each item counts once.
-  Exact,
+  exact,
   /// The epoch's first items are repeated to fill the batch.
-  Pad,
+  pad,
   /// They are left out; with shuffling, other ones each epoch.
-  Drop,
+  drop,
 };
 
 /// All ranks give the same options, but for `rank`.
@@ -25,13 +25,13 @@ struct SamplerOptions {
   int world_size = 1;
   uint64_t seed = 0;
   bool shuffle = true;
-  Remainder remainder = Remainder::Exact;
+  Remainder remainder = Remainder::exact;
   /// Each item's length. When given, a batch holds items of similar length.
   std::vector<int64_t> lengths{};
   /// How many batches are sorted by length together. More means less padding and less variety.
   int64_t batches_per_bucket = 32;
   /// Gives each rank the indices of Python's `torch.utils.data.DistributedSampler`, whose
-  /// `drop_last` is `Remainder::Drop` and whose default is `Remainder::Pad`. As there, the epoch is
+  /// `drop_last` is `Remainder::drop` and whose default is `Remainder::pad`. As there, the epoch is
   /// rounded to a multiple of `world_size`, and shuffling takes 8 bytes an item.
   bool match_python = false;
 };
