@@ -1,13 +1,14 @@
 # A front for CMake. Each goal installs what it lacks, so any of them works on a fresh machine.
 #   CMAKE_PREFIX_PATH=/path/to/libtorch   use that LibTorch
 #   CMAKE_ARGS="-DLOCKSTEP_CUDA=OFF"      pass options to CMake
+#   PREFIX=~/.local                       install there
 #   FOLDERS="amp tests/amp"               lint only these
 BUILD ?= build
 JOBS ?= $(shell nproc)
 SETUP = BUILD="$(BUILD)" sh cmake/setup.sh
 BUILD_TARGETS = cmake --build "$(BUILD)" --parallel $(JOBS)
 
-.PHONY: all demo test lint clean
+.PHONY: all demo test install lint clean
 .NOTPARALLEL:
 
 all:
@@ -21,6 +22,9 @@ test:
 	@$(SETUP) test
 	@$(BUILD_TARGETS)
 	@cd "$(BUILD)" && ctest --output-on-failure --no-tests=error
+
+install: all
+	@cmake --install "$(BUILD)" $(if $(PREFIX),--prefix "$(PREFIX)")
 
 lint:
 	@$(SETUP) lint

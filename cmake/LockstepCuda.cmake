@@ -1,31 +1,38 @@
 # Enables CUDA when LibTorch has it. Defines LOCKSTEP_CUDA and, when that is on, lockstep::cuda.
 option(LOCKSTEP_CUDA "Build the CUDA kernels and the NCCL back end" ${LOCKSTEP_TORCH_HAS_CUDA})
+set(_libtorch "LibTorch ${LOCKSTEP_TORCH_VERSION} in ${LOCKSTEP_TORCH_ROOT}")
 if(NOT LOCKSTEP_CUDA)
-  message(STATUS "Lockstep: CPU build, on the LibTorch in ${LOCKSTEP_TORCH_ROOT}")
+  message(STATUS "Lockstep: CPU build, on ${_libtorch}")
   return()
 endif()
+if(NOT LOCKSTEP_TORCH_HAS_CUDA)
+  message(FATAL_ERROR "${_libtorch} has no CUDA. Name another, or give -DLOCKSTEP_CUDA=OFF.")
+endif()
 
-if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES)
+if(NOT CMAKE_CUDA_COMPILER AND NOT DEFINED ENV{CUDACXX})
+  find_program(CMAKE_CUDA_COMPILER nvcc PATHS /usr/local/cuda/bin
+               "${LOCKSTEP_TORCH_ROOT}/../nvidia/cu13/bin")
+  if(NOT CMAKE_CUDA_COMPILER)
+    unset(CMAKE_CUDA_COMPILER CACHE)
+    message(FATAL_ERROR "${_libtorch} has CUDA, but nvcc was not found. Name it with "
+      "-DCMAKE_CUDA_COMPILER, or give -DLOCKSTEP_CUDA=OFF for a CPU build. In Lockstep's own "
+      "folder, `make` installs one.")
+  endif()
+endif()
+# A parent's find_package(Torch) sets this to OFF.
+if(NOT CMAKE_CUDA_ARCHITECTURES)
   set(CMAKE_CUDA_ARCHITECTURES 75-real 80-real 90)
 endif()
-# One runtime in the process: the shared one that LibTorch uses, linked below.
-set(CMAKE_CUDA_RUNTIME_LIBRARY None)
 enable_language(CUDA)
+# lockstep::cuda links the runtime that LibTorch uses, rather than a second one.
+set(CMAKE_CUDA_RUNTIME_LIBRARY None)
 
-# The wheel keeps the CUDA runtime and NCCL that LibTorch was built with beside it.
-set(_nvidia "${LOCKSTEP_TORCH_ROOT}/../nvidia")
-find_library(LOCKSTEP_CUDART_LIBRARY NAMES libcudart.so.13 cudart NAMES_PER_DIR
-             HINTS "${_nvidia}/cu13/lib" ${CMAKE_CUDA_IMPLICIT_LINK_DIRECTORIES} REQUIRED)
-find_path(LOCKSTEP_NCCL_INCLUDE_DIR nccl.h
-          HINTS "${_nvidia}/nccl/include" ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+# The wheel keeps the NCCL that LibTorch was built with beside it.
+find_path(LOCKSTEP_NCCL_INCLUDE_DIR nccl.h HINTS "${LOCKSTEP_TORCH_ROOT}/../nvidia/nccl/include"
+                                                 ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
 include(LockstepNccl)
 
-add_library(lockstep::cuda INTERFACE IMPORTED GLOBAL)
+lockstep_import_cuda(${CMAKE_CUDA_IMPLICIT_LINK_DIRECTORIES})
 target_include_directories(lockstep::cuda INTERFACE
   "${LOCKSTEP_NCCL_INCLUDE_DIR}" ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
-# libtorch_cuda registers its operators as it loads, so it stays even if no symbol of it is used.
-target_link_libraries(lockstep::cuda INTERFACE
-  "-Wl,--push-state,--no-as-needed,${LOCKSTEP_TORCH_ROOT}/lib/libtorch_cuda.so,--pop-state"
-  "${LOCKSTEP_TORCH_ROOT}/lib/libtorch_cuda.so" "${LOCKSTEP_TORCH_ROOT}/lib/libc10_cuda.so"
-  "${LOCKSTEP_CUDART_LIBRARY}")
-message(STATUS "Lockstep: CUDA build, on the LibTorch in ${LOCKSTEP_TORCH_ROOT}")
+message(STATUS "Lockstep: CUDA build, on ${_libtorch}")

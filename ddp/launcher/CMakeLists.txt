@@ -10,6 +10,7 @@ target_include_directories(lockstep_launch PUBLIC ${headers})
 target_compile_features(lockstep_launch PUBLIC cxx_std_20)
 
 add_executable(lockstep-run main.cpp)
+add_executable(lockstep::lockstep-run ALIAS lockstep-run)
 target_link_libraries(lockstep-run PRIVATE lockstep_launch)
 target_compile_definitions(lockstep-run PRIVATE LOCKSTEP_RUN_VERSION="${PROJECT_VERSION}")
 

@@ -1,0 +1,36 @@
+# `cmake --install` and CPack: the libraries, their public headers, the package and the programs.
+include(CMakePackageConfigHelpers)
+include(GNUInstallDirs)
+
+function(lockstep_install_targets_under folder)
+  get_property(targets DIRECTORY "${folder}" PROPERTY BUILDSYSTEM_TARGETS)
+  install(TARGETS ${targets} EXPORT Lockstep)
+  get_property(children DIRECTORY "${folder}" PROPERTY SUBDIRECTORIES)
+  foreach(child IN LISTS children)
+    lockstep_install_targets_under("${child}")
+  endforeach()
+endfunction()
+
+foreach(module IN LISTS LOCKSTEP_MODULES)
+  lockstep_install_targets_under("${PROJECT_SOURCE_DIR}/${module}")
+  install(DIRECTORY "${module}/include/" DESTINATION include PATTERN detail EXCLUDE)
+endforeach()
+if(TARGET lockstep-vocoder)
+  set_target_properties(lockstep-vocoder PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
+  install(TARGETS lockstep-vocoder)
+endif()
+
+set(_package "${CMAKE_INSTALL_LIBDIR}/cmake/Lockstep")
+configure_file(cmake/LockstepConfig.cmake.in package/LockstepConfig.cmake @ONLY)
+write_basic_package_version_file(package/LockstepConfigVersion.cmake COMPATIBILITY SameMajorVersion)
+install(EXPORT Lockstep NAMESPACE lockstep:: FILE LockstepExports.cmake DESTINATION "${_package}")
+install(FILES cmake/LockstepTorch.cmake "${PROJECT_BINARY_DIR}/package/LockstepConfig.cmake"
+              "${PROJECT_BINARY_DIR}/package/LockstepConfigVersion.cmake" DESTINATION "${_package}")
+install(FILES LICENSE TYPE DOC)
+install(DIRECTORY docs/ TYPE DOC)
+
+if(PROJECT_IS_TOP_LEVEL)
+  set(CPACK_GENERATOR TGZ)
+  set(CPACK_PACKAGE_FILE_NAME "lockstep-${PROJECT_VERSION}-torch${LOCKSTEP_TORCH_VERSION}")
+  include(CPack)
+endif()
