@@ -62,6 +62,16 @@ class VectorLoops {
   static constexpr int kPerRegister = sizeof(Doubles) / sizeof(double);
   static constexpr int kRegisters = kLanes / kPerRegister;
 
+  // The processor's own prefetcher stops at each page. These distances, in bytes, took a tenth off
+  // both passes on Zen 5. Pass 2 looks less far because it follows four or five arrays at once.
+  static constexpr std::uintptr_t kMeasureAhead = 4096;
+  static constexpr std::uintptr_t kUpdateAhead = 2048;
+
+  /// The address may lie past the array's end, where a prefetch is harmless.
+  LOCKSTEP_INLINE static void prefetch(const void* position, std::uintptr_t ahead) {
+    __builtin_prefetch(reinterpret_cast<void*>(reinterpret_cast<std::uintptr_t>(position) + ahead));
+  }
+
   // Plain arrays, since std::array's members would be shared among the targets.
   template <bool kFollowPeak, class Grad>
   LOCKSTEP_INLINE static void accumulate_row(const Grad* row, Doubles* sums, Doubles* peaks) {
@@ -84,7 +94,12 @@ class VectorLoops {
     Doubles sums[kRegisters] = {};
     Doubles peaks[kRegisters] = {};
     std::int64_t i = range.begin;
-    for (; i + kLanes <= range.end; i += kLanes) accumulate_row<kFollowPeak>(grad + i, sums, peaks);
+    for (; i + kLanes <= range.end; i += kLanes) {
+#pragma GCC unroll 4
+      for (std::size_t line = 0; line < kLanes * sizeof(Grad); line += 64)
+        prefetch(grad + i, kMeasureAhead + line);
+      accumulate_row<kFollowPeak>(grad + i, sums, peaks);
+    }
     if (i < range.end) {
       Grad padded[kLanes] = {};
       memcpy(padded, grad + i, (range.end - i) * sizeof(Grad));
@@ -117,6 +132,17 @@ class VectorLoops {
     });
   }
 
+  template <class Weight, class Grad>
+  LOCKSTEP_INLINE static void prefetch_at(const Operands<Weight, Grad>& x, std::int64_t i) {
+    const int states = x.coefficients.form.states;
+    prefetch(x.grad + i, kUpdateAhead);
+    prefetch(x.weight + i, kUpdateAhead);
+    if (kIsHalf<Weight> && x.master) prefetch(x.master + i, kUpdateAhead);
+    if (states > 0) prefetch(x.first + i, kUpdateAhead);
+    if (states > 1) prefetch(x.second + i, kUpdateAhead);
+    if (states > 2) prefetch(x.second_peak + i, kUpdateAhead);
+  }
+
   template <class Lanes, class Weight, class Grad>
   LOCKSTEP_INLINE static void update_at(const Operands<Weight, Grad>& x, std::int64_t i) {
     const int states = x.coefficients.form.states;
@@ -144,7 +170,10 @@ class VectorLoops {
     constexpr std::int64_t kWidth = Wide::template kWidth<Weight>;
     const auto operands = operands_of<Weight, Grad>(task, multiplier, clip_value);
     std::int64_t i = range.begin;
-    for (; i + kWidth <= range.end; i += kWidth) update_at<Wide>(operands, i);
+    for (; i + kWidth <= range.end; i += kWidth) {
+      prefetch_at(operands, i);
+      update_at<Wide>(operands, i);
+    }
     for (; i < range.end; ++i) update_at<Scalar>(operands, i);
   }
 
