@@ -1,6 +1,6 @@
 #pragma once
 
-#include <lockstep/plugin/state_dict.h>
+#include <lockstep/kernels/state_dict.h>
 
 #include "file.h"
 

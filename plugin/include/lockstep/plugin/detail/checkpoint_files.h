@@ -3,7 +3,7 @@
 #pragma once
 
 #include <lockstep/kernels/error.h>
-#include <lockstep/plugin/state_dict.h>
+#include <lockstep/kernels/state_dict.h>
 
 #include <cstdint>
 #include <filesystem>
