@@ -5,6 +5,8 @@
 
 #include <algorithm>
 
+#include "matrix_product.h"
+
 namespace lockstep::reference_models::detail {
 namespace {
 
@@ -25,6 +27,7 @@ struct TapRange {
 /// [in, batch, time] -> [in * kernel, batch * time]: one shifted copy for each tap, in the order
 /// in which a Conv1d weight stores them.
 at::Tensor gather_taps(const at::Tensor& x, int64_t kernel, int64_t dilation) {
+  if (kernel == 1) return x.flatten(1);
   const int64_t time = x.size(2);
   auto taps = at::empty({x.size(0), kernel, x.size(1), time}, x.options());
   for (int64_t tap = 0; tap < kernel; ++tap) {
@@ -42,6 +45,7 @@ at::Tensor gather_taps(const at::Tensor& x, int64_t kernel, int64_t dilation) {
 at::Tensor scatter_taps(const at::Tensor& taps, at::IntArrayRef shape, int64_t dilation) {
   const auto rows = taps.reshape({shape[0], -1, shape[1], shape[2]});
   const int64_t kernel = rows.size(1);
+  if (kernel == 1) return taps.view(shape);
   auto x = rows.select(1, kernel / 2).clone(at::MemoryFormat::Contiguous);
   for (int64_t tap = 0; tap < kernel; ++tap) {
     if (tap == kernel / 2) continue;
@@ -52,14 +56,31 @@ at::Tensor scatter_taps(const at::Tensor& taps, at::IntArrayRef shape, int64_t d
   return x;
 }
 
-struct GatherTaps : torch::autograd::Function<GatherTaps> {
-  static at::Tensor forward(AutogradContext* context, const at::Tensor& x, int64_t kernel) {
-    context->saved_data["shape"] = x.sizes();
-    return gather_taps(x, kernel, 1);
+void require_first_derivative() {
+  TORCH_CHECK(!at::GradMode::is_enabled(), "the vocoders' layers have no second derivative");
+}
+
+/// `addend` is a bias, or a signal of the output's shape.
+struct Convolution : torch::autograd::Function<Convolution> {
+  static at::Tensor forward(AutogradContext* context, const at::Tensor& x, const at::Tensor& weight,
+                            const at::Tensor& addend) {
+    context->save_for_backward({x, weight});
+    context->saved_data["is_bias"] = addend.dim() == 1;
+    const auto output = matrix_product(weight, gather_taps(x, weight.size(1) / x.size(0), 1),
+                                       addend.reshape({weight.size(0), -1}));
+    // Not a view, so that an activation may work on it in place.
+    return at::_unsafe_view(output, {-1, x.size(1), x.size(2)});
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& grads) {
-    return {scatter_taps(grads[0], context->saved_data["shape"].toIntVector(), 1), {}};
+    require_first_derivative();
+    const auto saved = context->get_saved_variables();
+    const auto& x = saved[0];
+    const auto& weight = saved[1];
+    const auto grad = grads[0].flatten(1);
+    return {scatter_taps(matrix_product(weight.t(), grad), x.sizes(), 1),
+            matrix_product(grad, gather_taps(x, weight.size(1) / x.size(0), 1).t()),
+            context->saved_data["is_bias"].toBool() ? grad.sum(1) : grads[0]};
   }
 };
 
@@ -72,8 +93,8 @@ struct GatedConvolution : torch::autograd::Function<GatedConvolution> {
                             int64_t dilation) {
     const int64_t kernel = hidden_weight.size(1) / hidden.size(0);
     const auto both =
-        at::addmm(bias.unsqueeze(1), hidden_weight, gather_taps(hidden, kernel, dilation));
-    both.addmm_(condition_weight, condition.flatten(1));
+        matrix_product(hidden_weight, gather_taps(hidden, kernel, dilation),
+                       matrix_product(condition_weight, condition.flatten(1), bias.unsqueeze(1)));
     const auto halves = both.view({2, -1, hidden.size(1), hidden.size(2)});
     auto output = halves[0].tanh_() * halves[1].sigmoid_();
     context->save_for_backward({hidden, condition, hidden_weight, condition_weight, halves});
@@ -82,7 +103,7 @@ struct GatedConvolution : torch::autograd::Function<GatedConvolution> {
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& grads) {
-    TORCH_CHECK(!at::GradMode::is_enabled(), "the vocoders' layers have no second derivative");
+    require_first_derivative();
     const auto saved = context->get_saved_variables();
     const auto& hidden = saved[0];
     const auto& condition = saved[1];
@@ -100,10 +121,10 @@ struct GatedConvolution : torch::autograd::Function<GatedConvolution> {
     at::sigmoid_backward_out(gate_grad, at::mul_out(gate_grad, grads[0], filter), gate);
     const auto both = halves.view({hidden_weight.size(0), -1});
 
-    return {scatter_taps(at::mm(hidden_weight.t(), both), hidden.sizes(), dilation),
-            at::mm(condition_weight.t(), both).view(condition.sizes()),
-            at::mm(both, gather_taps(hidden, kernel, dilation).t()),
-            at::mm(both, condition.flatten(1).t()),
+    return {scatter_taps(matrix_product(hidden_weight.t(), both), hidden.sizes(), dilation),
+            matrix_product(condition_weight.t(), both).view(condition.sizes()),
+            matrix_product(both, gather_taps(hidden, kernel, dilation).t()),
+            matrix_product(both, condition.flatten(1).t()),
             both.sum(1),
             {}};
   }
@@ -112,14 +133,11 @@ struct GatedConvolution : torch::autograd::Function<GatedConvolution> {
 }  // namespace
 
 at::Tensor convolve(const at::Tensor& x, const at::Tensor& weight, const at::Tensor& bias) {
-  const int64_t kernel = weight.size(1) / x.size(0);
-  const auto taps = kernel == 1 ? x.flatten(1) : GatherTaps::apply(x, kernel);
-  // Not a view, so that an activation in place does not make autograd copy the gradient.
-  return at::_unsafe_view(at::addmm(bias.unsqueeze(1), weight, taps), {-1, x.size(1), x.size(2)});
+  return Convolution::apply(x, weight, bias);
 }
 
 at::Tensor add_convolved(const at::Tensor& sum, const at::Tensor& x, const at::Tensor& weight) {
-  return at::_unsafe_view(at::addmm(sum.flatten(1), weight, x.flatten(1)), sum.sizes());
+  return Convolution::apply(x, weight, sum);
 }
 
 at::Tensor gated_convolve(const at::Tensor& hidden, const at::Tensor& condition,

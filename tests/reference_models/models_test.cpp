@@ -135,6 +135,29 @@ TEST(Models, GradientsMatchFiniteDifferences) {
   }
 }
 
+// Large fp32 products take another route than fp64 ones; the deep blocks' short signals a third.
+TEST(FloWaveNet, WideLayersMatchFp64) {
+  const auto model = lively_model({.flows = 1, .width = 48, .blocks = 5});
+  const auto audio = at::randn({2, 4 * kHop}) * 0.3;
+  const auto mel = at::rand({2, 80, 4});
+  const auto loss_and_gradient = [&](at::ScalarType dtype) {
+    model->zero_grad();
+    model->to(dtype);
+    model->mark_initialized();
+    const auto loss = model->loss(audio, mel);
+    loss.backward();
+    std::vector<at::Tensor> grads;
+    for (const auto& parameter : model->parameters()) {
+      if (parameter.grad().defined()) grads.push_back(parameter.grad().flatten());
+    }
+    return std::pair{loss.item<double>(), at::cat(grads)};
+  };
+  const auto [loss, gradient] = loss_and_gradient(at::kFloat);
+  const auto [exact_loss, exact_gradient] = loss_and_gradient(at::kDouble);
+  EXPECT_NEAR(loss, exact_loss, 1e-5);
+  EXPECT_LT(relative_error(gradient, exact_gradient), 1e-5);
+}
+
 TEST(WaveGlow, SynthesisInvertsEncoding) {
   const auto model = lively_model(test_models()[1]);
   const auto noise = at::randn({2, 3 * kHop});
