@@ -31,3 +31,8 @@ if(LOCKSTEP_CUDA)
 else()
   target_sources(lockstep_kernels PRIVATE src/cuda/no_cuda.cpp)
 endif()
+
+# The host's parameters and gradients, which amp and ddp share.
+target_sources(lockstep_kernels PRIVATE
+  src/host/gradient_audit.cpp src/host/gradient_hooks.cpp src/host/gradient_store.cpp
+  src/host/optimizer_options.cpp src/host/parameter_set.cpp)

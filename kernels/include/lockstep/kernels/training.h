@@ -22,6 +22,10 @@ struct NamedModel {
 using Models = std::vector<NamedModel>;
 using Optimizers = std::vector<std::reference_wrapper<torch::optim::Optimizer>>;
 
+/// `model.parameters()` without repeats. That call lists a tied weight once for each of its names,
+/// and an optimizer built from it updates the weight that many times a step.
+std::vector<at::Tensor> unique_parameters(const torch::nn::Module& model);
+
 struct BackwardOptions {
   /// How many samples the loss is the mean of. When every backward of a step says so, the step
   /// takes the gradient of the mean over all samples of all ranks. 0 contributes nothing.

@@ -1,0 +1,40 @@
+#pragma once
+
+// Reads and writes an optimizer's options by name, to compare, send and store them.
+
+#include <lockstep/kernels/detail/segment.h>
+#include <lockstep/kernels/training.h>
+
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+namespace lockstep::detail {
+
+struct OptionValue {
+  const char* name;
+  double value;
+};
+
+/// All options of torch::optim's own types; of any other type, the learning rate if it has one.
+std::vector<OptionValue> read_options(const torch::optim::OptimizerOptions& options);
+
+/// `values` are in the order that read_options gives.
+void write_options(torch::optim::OptimizerOptions& options, std::span<const double> values);
+
+/// The options of all groups of all optimizers, in order.
+std::vector<double> read_options(const Optimizers& optimizers);
+void write_options(const Optimizers& optimizers, std::span<const double> values);
+/// For each of those values, a name such as "lr of group 0 of optimizer 0".
+std::vector<std::string> option_names(const Optimizers& optimizers);
+
+std::string type_name(const torch::optim::Optimizer& optimizer);
+
+/// The rule of an optimizer that is exactly Adam, AdamW or SGD. A subclass may step differently.
+std::optional<kernels::Rule> fused_rule(const torch::optim::Optimizer& optimizer);
+
+/// Throws UsageError for an optimizer that cannot step without a closure.
+void refuse_closures(const Optimizers& optimizers);
+
+}  // namespace lockstep::detail

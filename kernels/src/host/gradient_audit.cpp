@@ -1,0 +1,209 @@
+// Finds out what the host did to the gradients that it was shown. See Note [Gradient store].
+
+#include <lockstep/kernels/detail/gradient_store.h>
+#include <lockstep/kernels/detail/hash.h>
+#include <lockstep/kernels/detail/passes.h>
+#include <lockstep/kernels/detail/text.h>
+
+#include <algorithm>
+#include <cstring>
+
+namespace lockstep::detail {
+namespace {
+
+/// A few words from across a CPU tensor, and more while they are zero. Scaling changes them all.
+/// On a GPU that would mean a wait, so only the version counter is left.
+std::uint64_t sample_print(const at::Tensor& dense) {
+  if (!dense.is_cpu() || dense.numel() == 0) return 0;
+  const auto* bytes = static_cast<const char*>(dense.const_data_ptr());
+  const std::size_t width = std::min<std::size_t>(8, dense.nbytes());
+  const std::size_t span = dense.nbytes() - width;
+  Hash hash;
+  bool found = false;
+  for (std::size_t probe = 0; probe < 64 && (probe < 2 || !found); ++probe) {
+    std::uint64_t word = 0;
+    std::memcpy(&word, bytes + span * (probe * 37 % 64) / 63, width);
+    found = found || word != 0;
+    hash.add(word);
+  }
+  return hash.value();
+}
+
+std::uint64_t weight_print(const at::Tensor& weight) {
+  return weight.is_cpu() && weight.is_non_overlapping_and_dense() ? sample_print(weight)
+                                                                  : weight._version();
+}
+
+}  // namespace
+
+std::vector<std::uint64_t> GradientStore::fingerprints(
+    const std::vector<std::size_t>& indices) const {
+  std::vector<std::uint64_t> prints(indices.size());
+  if (!thorough_) {
+    for (std::size_t k = 0; k < indices.size(); ++k)
+      prints[k] = sample_print(slots_[indices[k]].view);
+  } else if (!indices.empty()) {
+    std::vector<at::Tensor> views;
+    views.reserve(indices.size());
+    for (const std::size_t i : indices) views.push_back(slots_[i].view);
+    const at::Tensor sums = kernels::checksums(views, parameters_.device()).cpu();
+    std::memcpy(prints.data(), sums.const_data_ptr(), sums.nbytes());
+  }
+  return prints;
+}
+
+void GradientStore::seal(const std::vector<std::size_t>& indices) {
+  if (final_) return;
+  const auto prints = fingerprints(indices);
+  for (std::size_t k = 0; k < indices.size(); ++k) {
+    Slot& slot = slots_[indices[k]];
+    slot.print = prints[k];
+    slot.version = slot.shown._version();
+    slot.weight_print = weight_print(parameters_[indices[k]].tensor);
+  }
+}
+
+void GradientStore::seal_all() {
+  std::vector<std::size_t> shown;
+  for (const std::size_t i : managed_) {
+    if (slots_[i].shown.defined()) shown.push_back(i);
+  }
+  seal(shown);
+}
+
+void GradientStore::complain(const std::string& problem) {
+  if (problem_.empty()) problem_ = problem;
+}
+
+void GradientStore::note_change(Slot& slot, std::int64_t change) {
+  if (!slot.shared) return;
+  slot.change = change;
+  touched_ = true;
+}
+
+void GradientStore::forget_changes() {
+  if (!std::exchange(touched_, false)) return;
+  for (Slot& slot : slots_) slot.change = kUnchanged;
+}
+
+void GradientStore::audit() {
+  const c10::AutoGradMode no_grad(false);
+  std::size_t dropped = 0;
+  const auto kept = audit_identities(dropped);
+  if (final_) {
+    // The host gave up on this step.
+    if (dropped > 0 && kept.empty()) clear();
+  } else if (const std::size_t zeroed = audit_values(kept);
+             dropped + zeroed > 0 && zeroed == kept.size()) {
+    tally_ = {};
+    counted_unit_ = edited_ = false;
+  }
+  audit_assigned();
+}
+
+/// Handles discarded and replaced `.grad` tensors, and returns the slots that are still shown.
+std::vector<std::size_t> GradientStore::audit_identities(std::size_t& dropped) {
+  std::vector<std::size_t> kept;
+  kept.reserve(managed_.size());
+  std::size_t stepped = 0;
+  for (const std::size_t i : managed_) {
+    Slot& slot = slots_[i];
+    if (!slot.shown.defined()) continue;
+    const at::Tensor grad = grad_of(i);
+    const bool gone = !grad.defined();
+    if (!final_ && (gone || grad._version() != slot.version) &&
+        (options_.scaled || options_.masters || (slot.local && options_.ranks > 1)) &&
+        weight_print(parameters_[i].tensor) != slot.weight_print) {
+      ++stepped;
+    }
+    if (gone) {
+      ++dropped;
+      if (!final_) note_change(slot, kDropped);
+      drop(i);
+      continue;
+    }
+    kept.push_back(i);
+    if (grad.is_same(gradient(i))) continue;
+    if (grad.sizes() != slot.view.sizes()) {
+      complain(c10::str("the gradient of '", parameters_[i].name, "' was replaced by one of shape ",
+                        grad.sizes(), "; it must have shape ", slot.view.sizes()));
+      continue;
+    }
+    gradient(i).copy_(grad.is_sparse() ? grad.to_dense() : grad);
+    if (!grad.is_same(slot.shown)) {
+      show(i, gradient(i));
+      slot.version = -1;
+    }
+  }
+  if (2 * stepped > dropped + kept.size()) {
+    urgent_ = true;
+    complain(
+        "the optimizer's own step() ran on gradients that were not final, or on half weights "
+        "without their masters; call step() on the plugin, or hand the trainer "
+        "plugin.as_optimizer()");
+  }
+  return kept;
+}
+
+/// Handles changed values, and returns how many slots the host zeroed.
+std::size_t GradientStore::audit_values(const std::vector<std::size_t>& kept) {
+  const auto prints = fingerprints(kept);
+  std::size_t zeroed = 0;
+  for (std::size_t k = 0; k < kept.size(); ++k) {
+    Slot& slot = slots_[kept[k]];
+    if (prints[k] == slot.print && slot.shown._version() == slot.version) {
+      // What the host zeroed earlier does not keep the tally alive.
+      if (slot.clean) ++zeroed;
+      continue;
+    }
+    slot.print = prints[k];
+    slot.version = slot.shown._version();
+    if (!slot.view.any().item<bool>()) {
+      ++zeroed;
+      slot.clean = true;
+      note_change(slot, kZeroed);
+      continue;
+    }
+    slot.clean = false;
+    if (options_.scaled || (slot.local && options_.ranks > 1)) {
+      complain(c10::str("the gradient of '", parameters_[kept[k]].name,
+                        "' was edited while it was ",
+                        options_.scaled ? "still loss-scaled" : "not yet averaged over ranks",
+                        "; call finalize_gradients() before clip_grad_norm_ or any other edit, or "
+                        "clip with the max_grad_norm option"));
+    }
+    edited_ = true;
+    note_change(slot, kFirstEdit + static_cast<std::int64_t>(prints[k] >> 2));
+  }
+  return zeroed;
+}
+
+/// Takes in gradients that the host computed itself, as with autograd::grad, and assigned.
+void GradientStore::audit_assigned() {
+  std::vector<std::size_t> assigned;
+  for (const std::size_t i : managed_) {
+    Slot& slot = slots_[i];
+    const at::Tensor grad = grad_of(i);
+    if (slot.shown.defined() || !grad.defined()) continue;
+    if (grad.sizes() != slot.view.sizes() || (options_.scaled && !final_)) {
+      complain(c10::str("'", parameters_[i].name, "' was assigned a gradient ",
+                        grad.sizes() != slot.view.sizes()
+                            ? "of another shape; assign one of the parameter's shape"
+                            : "while loss scaling is on; call finalize_gradients() first"));
+    } else if (final_) {
+      show(i, gradient(i).copy_(grad.is_sparse() ? grad.to_dense() : grad));
+      slot.present = true;
+      slot.clean = false;
+    } else {
+      take(i);
+      assigned.push_back(i);
+    }
+  }
+  if (assigned.empty()) return;
+  show_all();
+  seal(assigned);
+  // Beside a counted backward it is one more term of that loss.
+  if (!counted_unit_) count_backward(std::nullopt);
+}
+
+}  // namespace lockstep::detail

@@ -1,0 +1,245 @@
+// How gradients get from autograd into the store. See Note [Gradient store].
+
+#include <ATen/autocast_mode.h>
+#include <c10/util/ScopeExit.h>
+#include <c10/util/ThreadLocalDebugInfo.h>
+#include <lockstep/kernels/detail/gradient_store.h>
+#include <lockstep/kernels/detail/text.h>
+#include <torch/csrc/autograd/function_hook.h>
+#include <torch/csrc/autograd/graph_task.h>
+
+namespace lockstep::detail {
+namespace {
+
+namespace autograd = torch::autograd;
+
+// Autograd carries debug info into its threads and into nested backward passes, so a hook can
+// tell whose backward it runs in without any global.
+constexpr auto kOwnerKind = c10::DebugInfoKind::PRODUCER_INFO;
+
+bool all_finite(const at::Tensor& tensor) {
+  return (tensor.is_sparse() ? tensor._values() : tensor).isfinite().all().item<bool>();
+}
+
+}  // namespace
+
+struct GradientStore::Owner : c10::DebugInfoBase {};
+
+/// A tensor has room for one such hook, so this one also runs the host's.
+class GradientStore::PostHook : public autograd::PostAccumulateGradHook {
+ public:
+  PostHook(GradientStore& store, std::size_t index, std::unique_ptr<PostAccumulateGradHook> host)
+      : store_(store), index_(index), host_(std::move(host)) {}
+
+  void operator()(const at::Tensor& tensor) override {
+    if (host_) (*host_)(tensor);
+    store_.after_gradient(index_);
+  }
+
+  std::unique_ptr<PostAccumulateGradHook> release_host() { return std::move(host_); }
+
+  static PostHook* of(const at::Tensor& tensor) {
+    if (autograd::impl::get_autograd_meta(tensor) == nullptr) return nullptr;
+    return dynamic_cast<PostHook*>(autograd::impl::post_acc_grad_hooks(tensor).get());
+  }
+
+  static void require_none(const NamedTensor& parameter) {
+    require(parameter.optimizer < 0 || of(parameter.tensor) == nullptr, "parameter '",
+            parameter.name,
+            "' already belongs to a Plugin, Amp or DistributedDataParallel; detach or destroy that "
+            "first. One Plugin gives both mixed precision and data parallelism");
+  }
+
+ private:
+  GradientStore& store_;
+  std::size_t index_;
+  std::unique_ptr<PostAccumulateGradHook> host_;
+};
+
+GradientStore::GradientStore(ParameterSet& parameters, StoreOptions options)
+    : parameters_(parameters), options_(std::move(options)), owner_(std::make_shared<Owner>()) {
+  require(options_.accumulation_steps >= 1, "accumulation_steps is ", options_.accumulation_steps,
+          "; it must be 1 or more");
+  for (const auto& parameter : parameters_.parameters()) PostHook::require_none(parameter);
+  for (const auto& parameter : parameters_.parameters()) {
+    if (parameter.groups.size() < 2) continue;
+    options_.log(c10::str("'", parameter.name, "' is listed ", parameter.groups.size(),
+                          " times in its optimizer and is updated that often a step, as in "
+                          "torch::optim; to update a tied weight once, build the optimizer from "
+                          "lockstep::unique_parameters(model)"));
+    break;
+  }
+}
+
+GradientStore::~GradientStore() {
+  clear();
+  for (std::size_t i = 0; i < slots_.size(); ++i) unhook(i);
+}
+
+void GradientStore::hook(std::size_t index) {
+  const at::Tensor& tensor = parameters_[index].tensor;
+  if (slots_[index].pre_hook) return;
+  PostHook::require_none(parameters_[index]);
+  slots_[index].pre_hook =
+      tensor.register_hook([this, index](const at::Tensor&) { before_gradient(index); });
+  auto host = std::move(autograd::impl::post_acc_grad_hooks(tensor));
+  autograd::impl::set_post_acc_grad_hooks(
+      tensor, std::make_unique<PostHook>(*this, index, std::move(host)));
+}
+
+void GradientStore::unhook(std::size_t index) {
+  const auto position = slots_[index].pre_hook;
+  if (!position) return;
+  const at::Tensor& tensor = parameters_[index].tensor;
+  tensor.remove_hook(*position);
+  if (auto* ours = PostHook::of(tensor)) {
+    autograd::impl::set_post_acc_grad_hooks(tensor, ours->release_host());
+  }
+}
+
+bool GradientStore::in_foreign_backward() const {
+  return !in_backward_ &&
+         dynamic_cast<Owner*>(c10::ThreadLocalDebugInfo::get(kOwnerKind)) != nullptr;
+}
+
+void GradientStore::before_gradient(std::size_t index) {
+  if (in_backward_) return;
+  // Also runs for autograd::grad, so it changes nothing that the host could notice.
+  if (const int task = autograd::get_current_graph_task_id(); task > last_task_) {
+    last_task_ = task;
+    audit();
+    if (urgent_) {
+      const std::string problem = problem_;
+      clear();
+      throw UsageError(problem);
+    }
+  }
+  if (in_foreign_backward() && slots_[index].shown.defined()) {
+    hide(index);
+    slots_[index].stashed = true;
+  }
+}
+
+void GradientStore::after_gradient(std::size_t index) {
+  Slot& slot = slots_[index];
+  at::Tensor& grad = grad_of(index);
+  if (in_backward_) {
+    if (watching_ && first_non_finite_.empty() && grad.defined() && !all_finite(grad)) {
+      first_non_finite_ = c10::str("the loss was finite, and the first non-finite gradient was '",
+                                   parameters_[index].name, "'");
+    }
+    if (grad.defined() && !slot.in_flight) take(index);
+    if (listener_ != nullptr) listener_->arrived(index);
+    return;
+  }
+  if (in_foreign_backward()) {
+    if (grad.defined() && !std::exchange(logged_foreign_, true)) {
+      options_.log(c10::str("another plugin's backward reached '", parameters_[index].name,
+                            "'; such gradients are discarded"));
+    }
+    show(index, slot.stashed ? gradient(index) : at::Tensor());
+    return;
+  }
+  if (!grad.defined()) return;
+  if (options_.scaled || final_) {
+    const bool was_final = final_;
+    clear();
+    throw UsageError(was_final ? "backward ran after finalize_gradients(); call step() first"
+                               : "a plain loss.backward() ran while loss scaling is on, so its "
+                                 "gradients would be unscaled twice; call backward(loss) or "
+                                 "scale_loss(loss, ...) on the plugin instead");
+  }
+  take(index);
+  if (!visible_) show_all();
+  count_backward(std::nullopt);
+  seal({index});
+}
+
+/// Moves what autograd or the host left in `.grad` into the slot.
+void GradientStore::take(std::size_t index) {
+  Slot& slot = slots_[index];
+  const at::Tensor grad = grad_of(index);
+  if (!grad.is_same(slot.view)) {
+    const c10::AutoGradMode no_grad(false);
+    const at::Tensor dense = grad.is_sparse() ? grad.to_dense() : grad;
+    // A shown slot was already added in by autograd.
+    if (slot.present && !slot.shown.defined()) {
+      slot.view.add_(dense);
+    } else {
+      slot.view.copy_(dense);
+    }
+  }
+  // After create_graph the host may differentiate `.grad`, so it keeps its history.
+  show(index, grad.requires_grad() && (!slot.present || slot.shown.defined()) ? grad : slot.view);
+  slot.present = slot.local = true;
+  slot.clean = false;
+}
+
+void GradientStore::count_backward(std::optional<std::int64_t> samples) {
+  (samples ? tally_.declared : tally_.undeclared) = 1;
+  tally_.samples += samples.value_or(0);
+  if (samples != 0 && !std::exchange(counted_unit_, true)) ++tally_.units;
+}
+
+void GradientStore::backward(const BackwardPass& pass, BackwardListener* listener) {
+  const at::Tensor& loss = pass.loss;
+  const auto samples = pass.options.samples;
+  require(!in_backward_,
+          "backward was called on a plugin from inside its own backward; a nested "
+          "backward is a plain one");
+  require(!final_, "backward was called after finalize_gradients(); call step() first");
+  require(samples.value_or(0) >= 0, "samples is ", samples.value_or(0), "; it must be 0 or more");
+  const bool differentiable = loss.defined() && loss.requires_grad();
+  require(differentiable || samples == 0,
+          "the loss does not depend on any trainable parameter; look for a NoGradGuard or a "
+          "detach() in the forward pass, or pass {.samples = 0} for an empty batch");
+  require(samples == 0 || loss.numel() == 1, "the loss has shape ",
+          differentiable ? loss.sizes() : c10::IntArrayRef(),
+          "; reduce it to one element, as with mean()");
+
+  show_all();
+  count_backward(samples);
+  if (samples == 0 && !(pass.always_run && differentiable)) return;
+  if (watching_ && first_non_finite_.empty() && !all_finite(loss)) {
+    first_non_finite_ = "the loss itself was not finite";
+  }
+  {
+    listener_ = listener;
+    in_backward_ = true;
+    const auto leave = c10::make_scope_exit([this] {
+      listener_ = nullptr;
+      in_backward_ = false;
+    });
+    run_pass(pass);
+  }
+  for (const std::size_t i : managed_) {
+    const at::Tensor& grad = grad_of(i);
+    if (!slots_[i].in_flight && grad.defined() && !grad.is_same(slots_[i].shown)) take(i);
+  }
+  if (listener == nullptr) seal_all();
+}
+
+void GradientStore::run_pass(const BackwardPass& pass) {
+  const c10::AutoGradMode grad_mode(true);
+  const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+  const c10::DebugInfoGuard owner(kOwnerKind, owner_);
+
+  // Always a new tensor, so that the hook below does not stay on the host's loss.
+  at::Tensor root = pass.loss.sum();
+  if (pass.options.samples) {
+    const double weight = static_cast<double>(*pass.options.samples) / reference_;
+    if (weight != 1) root = root.to(c10::promoteTypes(root.scalar_type(), c10::kFloat)) * weight;
+  }
+  if (pass.scale) root = pass.scale(root);
+  const unsigned begin = root.register_hook([this](const at::Tensor&) {
+    if (listener_ != nullptr) listener_->begin();
+  });
+  const auto remove = c10::make_scope_exit([&] { root.remove_hook(begin); });
+  if (pass.run) {
+    pass.run(root);
+  } else {
+    root.backward({}, pass.options.retain_graph);
+  }
+}
+
+}  // namespace lockstep::detail
