@@ -39,7 +39,7 @@ class DistributedDataParallel {
   Scope no_sync();
 
   /// Collective, idempotent. After it the gradients are final and free to edit.
-  void finalize_gradients(const CallSite& site = {});
+  bool finalize_gradients(const CallSite& site = {});
 
   /// Collective. Finalizes, steps the optimizers and clears the gradients. Returns whether it
   /// updated, which it does not while accumulating, or without a sample on any rank. It does not

@@ -11,7 +11,7 @@ namespace lockstep::ddp {
 /// It has the options, parameters and buffers of torch::nn::BatchNorm1d, 2d and 3d.
 ///
 /// In training mode forward and backward are collective, and ranks may hold any number of samples,
-/// or none. Gradient buckets then leave only after backward. It has no second derivative.
+/// or none. Gradient buckets then leave only after backward.
 class SyncBatchNormImpl : public torch::nn::Module {
  public:
   /// All ranks construct their layers in the same order.

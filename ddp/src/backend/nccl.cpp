@@ -1,0 +1,86 @@
+#include <ATen/detail/CUDAHooksInterface.h>
+#include <c10/cuda/CUDAFunctions.h>
+#include <c10/util/env.h>
+#include <lockstep/kernels/detail/text.h>
+
+#include <atomic>
+#include <torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>
+
+#include "backend/backends.h"
+#include "backend/c10d_transport.h"
+
+namespace lockstep::detail {
+namespace {
+
+class NcclTransport : public C10dTransport {
+ public:
+  using C10dTransport::C10dTransport;
+
+  ~NcclTransport() override {
+    try {
+      if (!aborted_) backend().shutdown();
+    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the run is over anyway
+    }
+  }
+
+  void abort() override {
+    aborted_ = true;
+    try {
+      backend().abort();
+    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the fault is already known
+    }
+  }
+
+  std::optional<std::string> failure() override {
+    if (backend().getError() == c10d::ErrorType::SUCCESS) return std::nullopt;
+    return "NCCL reported an error; run with NCCL_DEBUG=WARN to see it";
+  }
+
+ private:
+  std::atomic<bool> aborted_ = false;
+};
+
+}  // namespace
+
+std::shared_ptr<Transport> connect_nccl(const StorePtr& store, const WorldOptions& options,
+                                        const std::string& own_address) {
+  // These are LibTorch's only switches for its watchdog, which would end the process on a fault
+  // rather than let the host catch it, and for a thread that polls the store.
+  c10::utils::set_env("TORCH_NCCL_ASYNC_ERROR_HANDLING", "0", true);
+  c10::utils::set_env("TORCH_NCCL_RETHROW_CUDA_ERRORS", "0", false);
+  c10::utils::set_env("TORCH_NCCL_ENABLE_MONITORING", "0", false);
+  c10::utils::set_env("TORCH_NCCL_DUMP_ON_TIMEOUT", "0", false);
+  if (!options.interface.empty() || is_loopback(own_address)) {
+    const std::string name = "=" + (options.interface.empty() ? "lo" : options.interface);
+    c10::utils::set_env("NCCL_SOCKET_IFNAME", name.c_str(), false);
+  }
+
+  // A high-priority stream, so that buckets do not queue behind backward's kernels.
+  auto settings = c10d::ProcessGroupNCCL::Options::create(true);
+  settings->timeout = kNoBackendTimeout;
+  auto backend =
+      c10::make_intrusive<c10d::ProcessGroupNCCL>(store, options.rank, options.size, settings);
+  const c10::Device device = options.device.value_or(c10::kCUDA);
+  backend->setBoundDeviceId(device);
+  backend->eagerConnectSingleDevice(device);
+  return std::make_shared<NcclTransport>(std::move(backend));
+}
+
+c10::Device choose_device(const WorldOptions& options) {
+  if (options.device && options.device->is_cpu()) return c10::kCPU;
+  const int count = c10::cuda::device_count();
+  if (!options.device && count == 0) return c10::kCPU;
+  require(count > 0,
+          "a GPU was asked for, but this process sees none; check the driver and "
+          "CUDA_VISIBLE_DEVICES, or set LOCKSTEP_DEVICE=cpu");
+  // A launcher that gives each rank its own GPU shows it as number 0.
+  int index = count == 1 ? 0 : options.local_rank;
+  if (options.device && options.device->has_index()) index = +options.device->index();
+  require(index < count, "rank ", options.rank, " needs GPU ", index, " but sees only ", count,
+          "; start one rank for each GPU, or set LOCKSTEP_DEVICE=cpu");
+  at::globalContext().lazyInitDevice(c10::kCUDA);
+  c10::cuda::set_device(static_cast<c10::DeviceIndex>(index));
+  return {c10::kCUDA, static_cast<c10::DeviceIndex>(index)};
+}
+
+}  // namespace lockstep::detail

@@ -1,0 +1,22 @@
+#include <lockstep/kernels/detail/text.h>
+
+#include "backend/backends.h"
+#include "backend/c10d_transport.h"
+
+namespace lockstep::detail {
+
+constexpr const char* kNoCuda =
+    "a GPU was asked for, but Lockstep was built without CUDA; build it on a CUDA LibTorch, or use "
+    "the CPU";
+
+std::shared_ptr<Transport> connect_nccl(const StorePtr& /*store*/, const WorldOptions& /*options*/,
+                                        const std::string& /*own_address*/) {
+  throw UsageError(kNoCuda);
+}
+
+c10::Device choose_device(const WorldOptions& options) {
+  require(!options.device || options.device->is_cpu(), kNoCuda);
+  return c10::kCPU;
+}
+
+}  // namespace lockstep::detail

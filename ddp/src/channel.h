@@ -1,0 +1,180 @@
+#pragma once
+
+// Note [Headers]
+//
+// Every call that involves other ranks starts with a header: one small all-reduce on the control
+// group, of the same size whatever the call. Ranks in different calls therefore still meet, and
+// all of them draw the same conclusion from the sum:
+//
+//  - All are in the same call: it goes ahead. Only now may data move.
+//  - Some open a round of gradient averaging: the others serve it, and then repeat their header.
+//  - Some have joined, and the rest are in a step or a mean: the joined ones make that call too.
+//  - Anything else is a mismatch. Only then are descriptions gathered for the message.
+
+#include <lockstep/ddp/detail/transport.h>
+#include <lockstep/ddp/world.h>
+
+#include <array>
+#include <atomic>
+#include <cstring>
+#include <exception>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <type_traits>
+#include <vector>
+
+#include "backend/backends.h"
+#include "net/monitor.h"
+#include "vote.h"
+
+namespace lockstep::detail {
+
+enum class CallKind : std::uint8_t { other, round, finalize, step, mean, join, leave };
+
+struct Call {
+  /// What the ranks must agree on, as a message would show it.
+  std::string what;
+  CallSite site;
+  CallKind kind = CallKind::other;
+  /// The replica's number, or the length of a mean.
+  std::int64_t subject = 0;
+  /// The ranks must also agree on the line, unless there is a tag.
+  bool by_site = false;
+  /// Whether this rank can serve rounds while it waits.
+  bool serves = true;
+  /// Stands for `what` and `site` on a joined rank, which does not know them.
+  std::optional<std::uint64_t> hash{};
+};
+
+/// What a rank does for other ranks while it waits.
+class Participant {
+ public:
+  virtual ~Participant() = default;
+  virtual void serve_round(const CallSite& site) = 0;
+  /// On a joined rank: `kind` is finalize or step.
+  virtual void follow(CallKind kind, const CallSite& site) = 0;
+};
+
+/// The state behind a World.
+class Channel {
+ public:
+  /// Summed over ranks along with a header.
+  using Counts = std::array<std::int64_t, 32>;
+
+  explicit Channel(WorldOptions options);
+  ~Channel();
+  Channel(const Channel&) = delete;
+  Channel& operator=(const Channel&) = delete;
+
+  const WorldOptions& options() const { return options_; }
+  int rank() const { return options_.rank; }
+  int size() const { return options_.size; }
+  c10::Device device() const { return options_.device.value_or(c10::kCPU); }
+  void log(const std::string& line) const { options_.log(line); }
+  /// Throws the world's fault, if it has one.
+  void check() const;
+
+  /// Returns once all ranks are in `call`. `counts` is asked again after each round served.
+  Counts meet(const Call& call, const std::function<Counts()>& counts = {});
+
+  /// The same with a struct of int64 fields.
+  template <typename Make>
+  auto meet_with(const Call& call, Make make) {
+    using Fields = std::invoke_result_t<Make>;
+    static_assert(std::has_unique_object_representations_v<Fields> &&
+                  sizeof(Fields) <= sizeof(Counts));
+    const Counts sums = meet(call, [&] {
+      const Fields own = make();
+      Counts counts{};
+      std::memcpy(counts.data(), &own, sizeof own);
+      return counts;
+    });
+    Fields total;
+    std::memcpy(static_cast<void*>(&total), sums.data(), sizeof total);
+    return total;
+  }
+
+  // Unchecked transfers, for calls whose header has been agreed. CPU tensors on a GPU world, and
+  // the small messages below, use the control group.
+
+  std::unique_ptr<Transfer> start_all_reduce(const at::Tensor& tensor, ReduceOp op);
+  void wait(std::unique_ptr<Transfer> transfer);
+  void all_reduce(const at::Tensor& tensor, ReduceOp op);
+  void broadcast(const at::Tensor& tensor, int root);
+  void all_gather(const at::Tensor& output, const at::Tensor& input);
+
+  void reduce_numbers(std::vector<std::int64_t>& numbers, ReduceOp op);
+  std::int64_t reduce_number(std::int64_t number, ReduceOp op);
+  std::string broadcast_text(const std::string& text, int root);
+  std::vector<std::string> gather_texts(const std::string& text);
+
+  /// Collective. The sum of `weighted`, an fp64 CPU vector, over ranks.
+  void sum_for_mean(const Call& call, const at::Tensor& weighted);
+  void join(const CallSite& site);
+  bool joined() const { return joined_; }
+
+  /// Numbers are handed out in the same order on all ranks.
+  std::int64_t enroll(Participant& participant);
+  void withdraw(std::int64_t number) { participants_.erase(number); }
+
+  Scope long_section(const std::string& name);
+  void wrap_data(const TransportWrapper& wrap);
+
+  std::atomic<bool> stop_wanted = false;
+  /// Set once the host has asked for signals to count.
+  const std::atomic<bool>* signalled = nullptr;
+  bool stop_agreed = false;
+  /// A round is open on this rank, so no other collective may start.
+  bool in_round = false;
+  /// Backward passes call collectives of their own, so buckets must wait until they end.
+  bool backward_communicates = false;
+  std::int64_t sync_norm_layers = 0;
+
+ private:
+  struct Header {
+    Vote call{};
+    std::int64_t kinds = 0;
+    std::int64_t subjects = 0;
+    std::int64_t openers = 0;
+    std::int64_t joined = 0;
+    std::int64_t stops = 0;
+    Counts counts{};
+  };
+
+  void connect();
+  void leave();
+  Header exchange(const Call& call, const Counts& counts);
+  void arrange_round(const Call& call);
+  void arrange_following(const Call& call, const Header& sum);
+  [[noreturn]] void fail_mismatch(const Call& call);
+  Transport& transport_for(const at::Tensor& tensor) const;
+  void run(const std::function<std::unique_ptr<Transfer>()>& start, bool patient = false);
+  void guard(const std::function<void()>& action);
+
+  WorldOptions options_;
+  int exceptions_ = std::uncaught_exceptions();
+  std::map<std::int64_t, Participant*> participants_;
+  std::int64_t next_participant_ = 0;
+  std::uint64_t waits_ = 0;
+  bool joined_ = false;
+
+  /// Guards the pointers against the monitor's thread.
+  std::mutex backends_mutex_;
+  Backends backends_;
+  /// None for one rank. Last, so that its thread ends first.
+  std::unique_ptr<Monitor> monitor_;
+};
+
+struct WorldAccess {
+  static Channel& channel(const World& world) { return *world.channel_; }
+};
+
+/// "file.cpp:12"
+std::string name_site(const CallSite& site);
+/// The message of an exception, without LibTorch's stack trace.
+std::string message_of(const std::exception_ptr& error);
+
+}  // namespace lockstep::detail

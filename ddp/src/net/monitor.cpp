@@ -1,0 +1,191 @@
+#include "net/monitor.h"
+
+#include <sys/eventfd.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <system_error>
+
+#include "net/ranks.h"
+
+namespace lockstep::detail {
+namespace {
+
+using namespace std::chrono_literals;
+
+/// A rank can fail right after a collective that others are just completing, as when all of them
+/// throw the same error. They get this long to finish it, and so keep their own message.
+constexpr auto kAbortGrace = 400ms;
+constexpr auto kGoodbyeLimit = 2s;
+
+/// Lets lockstep-run show the error of the rank that caused a fault before the others' echoes.
+void tell_launcher(const Fault& fault) {
+  const char* fd = std::getenv("LOCKSTEP_NOTICE_FD");  // NOLINT(concurrency-mt-unsafe)
+  if (fd == nullptr || fault.ranks.empty()) return;
+  const std::string line = "cause " + std::to_string(fault.ranks.front()) + "\n";
+  [[maybe_unused]] const auto written =
+      write(static_cast<int>(std::strtol(fd, nullptr, 10)), line.data(), line.size());
+}
+
+}  // namespace
+
+Monitor::Monitor(WorldOptions options, std::vector<Link> links, Transports transports)
+    : options_(std::move(options)),
+      transports_(std::move(transports)),
+      wake_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)),
+      activities_(links.size()),
+      stalls_(static_cast<int>(links.size()), options_.limits) {
+  if (!wake_) throw std::system_error(errno, std::generic_category(), "eventfd");
+  for (Link& link : links) peers_.push_back({.link = std::move(link)});
+  if (is_hub()) peers_[0].said_bye = true;
+  thread_ = std::thread([this] { run(); });
+}
+
+Monitor::~Monitor() {
+  closing_ = true;
+  eventfd_write(wake_.fd(), 1);
+  thread_.join();
+}
+
+void Monitor::update(const std::function<void(Activity&)>& change) {
+  const std::lock_guard lock(mutex_);
+  change(activity_);
+}
+
+void Monitor::report(Fault fault) {
+  {
+    const std::lock_guard lock(mutex_);
+    if (failed_) return;
+    fault_ = std::move(fault);
+    failed_ = true;
+  }
+  changed_.notify_all();
+  eventfd_write(wake_.fd(), 1);
+}
+
+void Monitor::check() const {
+  if (failed_) fault_.raise();
+}
+
+void Monitor::await_fault(Seconds limit) const {
+  std::unique_lock lock(mutex_);
+  changed_.wait_for(lock, limit, [this] { return failed_.load(); });
+}
+
+void Monitor::run() {
+  const Limits& limits = options_.limits;
+  const Seconds period =
+      std::min({Seconds(250ms), limits.heartbeat / 8, limits.stall / 4, limits.report / 4});
+  const auto tick = std::chrono::ceil<std::chrono::milliseconds>(period);
+  auto last_beat = Clock::now();
+  while (true) {
+    std::vector<int> fds{wake_.fd()};
+    for (const Peer& peer : peers_) fds.push_back(peer.link.socket().fd());
+    wait_readable(fds, tick / 2 + 1ms);
+    eventfd_t ignored = 0;
+    eventfd_read(wake_.fd(), &ignored);
+    // Read first: a fault reported just before closing must still be spread.
+    const bool closing = closing_;
+
+    for (std::size_t i = 0; i < peers_.size(); ++i) read(i);
+    const auto now = Clock::now();
+    if (now - last_beat >= tick) {
+      // Time in which this process did not run, as after Ctrl-Z, is held against nobody.
+      if (!failed_ && !closing) beat(std::min<Seconds>(now - last_beat, 4 * tick));
+      last_beat = now;
+    }
+    if (failed_) spread_fault();
+    if (closing && finish_closing()) break;
+  }
+  if (abort_at_) transports_.abort();
+  peers_.clear();
+}
+
+void Monitor::read(std::size_t index) {
+  Peer& peer = peers_[index];
+  while (const auto message = peer.link.receive()) {
+    peer.silence = {};
+    if (message->type == Message::kBeat && is_hub()) {
+      activities_[index] = Activity::decode(message->body);
+    } else if (message->type == Message::kReport) {
+      options_.log(message->body);
+    } else if (message->type == Message::kFault) {
+      report(Fault::decode(message->body));
+    } else if (message->type == Message::kBye) {
+      peer.said_bye = true;
+    }
+  }
+  if (peer.link.open() || peer.said_bye || close_by_ || failed_) return;
+  const int rank = rank_of(index);
+  report({Fault::kLost,
+          {rank},
+          "rank " + std::to_string(rank) +
+              " ended without leaving the world: it crashed, was killed, or called exit(); see its "
+              "own output, and the system log if memory may have run out"});
+}
+
+void Monitor::beat(Seconds elapsed) {
+  std::unique_lock lock(mutex_);
+  const Activity own = activity_;
+  lock.unlock();
+
+  std::vector<int> silent;
+  bool overdue = false;
+  for (std::size_t i = 0; i < peers_.size(); ++i) {
+    Peer& peer = peers_[i];
+    if (peer.said_bye) continue;
+    peer.link.send(Message::kBeat, is_hub() ? "" : own.encode());
+    peer.silence += elapsed;
+    overdue = overdue || peer.silence > options_.limits.heartbeat;
+    // Ranks behind one cut link fall silent within a beat or two of each other.
+    if (peer.silence > options_.limits.heartbeat * 0.6) silent.push_back(rank_of(i));
+  }
+  if (overdue) {
+    report({Fault::kLost, silent,
+            name_ranks(silent) + " sent no heartbeat for " +
+                name_duration(options_.limits.heartbeat) +
+                ": frozen, stopped in a debugger, or cut off from rank " +
+                std::to_string(options_.rank) +
+                "; check that machine and its network, or raise LOCKSTEP_HEARTBEAT_SECONDS"});
+  }
+  if (const auto failure = transports_.failure()) {
+    report({Fault::kLost, {}, "on rank " + std::to_string(options_.rank) + ", " + *failure});
+  }
+  if (!is_hub()) return;
+
+  activities_[0] = own;
+  auto verdict = stalls_.advance(activities_, elapsed);
+  for (const int rank : verdict.reporters) {
+    if (rank == 0) options_.log(verdict.report);
+    peers_[rank].link.send(Message::kReport, verdict.report);
+  }
+  if (verdict.fault) report(std::move(*verdict.fault));
+}
+
+void Monitor::spread_fault() {
+  if (!std::exchange(spread_, true)) {
+    tell_launcher(fault_);
+    for (Peer& peer : peers_) peer.link.send(Message::kFault, fault_.encode());
+    options_.log(fault_.message);
+    abort_at_ = Clock::now() + kAbortGrace;
+  }
+  if (abort_at_ && Clock::now() >= *abort_at_) {
+    abort_at_.reset();
+    transports_.abort();
+  }
+}
+
+/// Rank 0 waits for every goodbye and then hangs up, which releases the others.
+bool Monitor::finish_closing() {
+  if (!close_by_) {
+    close_by_ = Clock::now() + (failed_ ? kAbortGrace : kGoodbyeLimit);
+    for (Peer& peer : peers_) peer.link.send(Message::kBye);
+  }
+  return Clock::now() >= *close_by_ ||
+         std::all_of(peers_.begin(), peers_.end(), [this](const Peer& peer) {
+           return !peer.link.open() || (is_hub() && peer.said_bye);
+         });
+}
+
+}  // namespace lockstep::detail

@@ -1,0 +1,84 @@
+#pragma once
+
+#include <lockstep/ddp/world_options.h>
+
+#include <atomic>
+#include <condition_variable>
+#include <functional>
+#include <mutex>
+#include <optional>
+#include <thread>
+#include <vector>
+
+#include "net/activity.h"
+#include "net/socket.h"
+
+namespace lockstep::detail {
+
+/// The heartbeat thread. Rank 0 hears from every rank, and relays the first fault to all of them.
+/// On a fault it logs, and aborts the transports so that the main thread wakes up.
+class Monitor {
+ public:
+  /// Called on the monitor's thread.
+  struct Transports {
+    std::function<void()> abort;
+    std::function<std::optional<std::string>()> failure;
+  };
+
+  /// `links` are a Meeting's. `options.log` is set.
+  Monitor(WorldOptions options, std::vector<Link> links, Transports transports);
+  /// Says goodbye, and waits briefly for the others to, so that no rank closes its transports while
+  /// another still reads from them.
+  ~Monitor();
+  Monitor(const Monitor&) = delete;
+  Monitor& operator=(const Monitor&) = delete;
+
+  /// Changes what the heartbeats say.
+  void update(const std::function<void(Activity&)>& change);
+
+  /// Ends the world on all ranks, unless a fault already has.
+  void report(Fault fault);
+  /// Throws the world's fault, if it has one.
+  void check() const;
+  bool failed() const { return failed_; }
+  /// Gives the cause of a broken connection a moment to arrive.
+  void await_fault(Seconds limit) const;
+
+ private:
+  struct Peer {
+    Link link;
+    Seconds silence{};
+    bool said_bye = false;
+  };
+
+  bool is_hub() const { return options_.rank == 0; }
+  int rank_of(std::size_t peer) const { return is_hub() ? static_cast<int>(peer) : 0; }
+  void run();
+  void read(std::size_t index);
+  void beat(Seconds elapsed);
+  void spread_fault();
+  bool finish_closing();
+
+  WorldOptions options_;
+  Transports transports_;
+  Socket wake_;
+
+  // The thread's own.
+  std::vector<Peer> peers_;
+  std::vector<Activity> activities_;
+  StallWatch stalls_;
+  std::optional<Clock::time_point> abort_at_;
+  std::optional<Clock::time_point> close_by_;
+  bool spread_ = false;
+
+  mutable std::mutex mutex_;
+  mutable std::condition_variable changed_;
+  Activity activity_;
+  /// Written once, before `failed_`.
+  Fault fault_;
+  std::atomic<bool> failed_ = false;
+  std::atomic<bool> closing_ = false;
+  std::thread thread_;
+};
+
+}  // namespace lockstep::detail

@@ -1,0 +1,84 @@
+#pragma once
+
+// The few sockets that carry the rendezvous and the heartbeats. Tensors never travel over these.
+
+#include <chrono>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+namespace lockstep::detail {
+
+using Clock = std::chrono::steady_clock;
+
+/// Owns a descriptor that is non-blocking and closed on exec.
+class Socket {
+ public:
+  Socket() = default;
+  explicit Socket(int fd) : fd_(fd) {}
+  ~Socket();
+  Socket(Socket&& other) noexcept : fd_(other.release()) {}
+  Socket& operator=(Socket&& other) noexcept {
+    std::swap(fd_, other.fd_);
+    return *this;
+  }
+
+  int fd() const { return fd_; }
+  int release() { return std::exchange(fd_, -1); }
+  explicit operator bool() const { return fd_ >= 0; }
+
+  /// This end's numeric address and port.
+  std::pair<std::string, int> local_end() const;
+
+ private:
+  int fd_ = -1;
+};
+
+bool is_loopback(const std::string& numeric_address);
+
+/// Listens on the address that `host` names; port 0 picks one. Throws std::runtime_error.
+Socket listen_on(const std::string& host, int port);
+/// An invalid socket when nobody is waiting.
+Socket accept_from(const Socket& listener);
+/// One attempt. Throws std::runtime_error.
+Socket connect_to(const std::string& host, int port, std::chrono::milliseconds timeout);
+/// Returns when one of the descriptors can be read, or after `timeout`.
+void wait_readable(const std::vector<int>& fds, std::chrono::milliseconds timeout);
+
+struct Message {
+  enum Type : char {
+    kHello = 'H',
+    kGo = 'G',
+    kRefuse = 'N',
+    kBeat = 'B',
+    kReport = 'R',
+    kFault = 'F',
+    kBye = 'Y'
+  };
+  char type;
+  std::string body;
+};
+
+/// Short messages over a socket. Nothing blocks, so a frozen peer cannot freeze this end.
+class Link {
+ public:
+  Link() = default;
+  explicit Link(Socket socket) : socket_(std::move(socket)) {}
+
+  void send(char type, const std::string& body = {});
+  /// The next whole message, if one has come.
+  std::optional<Message> receive();
+  /// False once receive() has found that the peer closed.
+  bool open() const { return static_cast<bool>(socket_); }
+  const Socket& socket() const { return socket_; }
+
+ private:
+  void flush();
+
+  Socket socket_;
+  std::string inbox_;
+  std::string outbox_;
+};
+
+}  // namespace lockstep::detail

@@ -1,0 +1,213 @@
+#include "reducer.h"
+
+#include <c10/core/Event.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
+#include <lockstep/kernels/detail/tensors.h>
+#include <torch/csrc/autograd/graph_task.h>
+
+#include <algorithm>
+#include <bit>
+#include <numeric>
+
+#include "net/ranks.h"
+
+namespace lockstep::detail {
+
+namespace {
+
+/// Dividing before the sum keeps it finite. In fp16 the division must also be exact, since shares
+/// of the largest values that were rounded up would still overflow.
+double early_divisor(const at::Tensor& wire, int ranks) {
+  const auto count = static_cast<unsigned>(ranks);
+  return wire.scalar_type() == c10::kHalf ? std::bit_ceil(count) : count;
+}
+
+}  // namespace
+
+Reducer::Reducer(Channel& channel, const ParameterSet& parameters, GradientStore& store,
+                 const ddp::Options& options)
+    : channel_(channel), parameters_(parameters), store_(store), options_(options) {}
+
+/// Buckets are a pure function of the layout, so a resumed run rounds its sums the same way. They
+/// are filled from the last parameter backwards, which is roughly the order that gradients come in.
+void Reducer::plan() {
+  layout_ = store_.layout_hash();
+  buckets_.clear();
+  arrivals_.assign(parameters_.size(), {});
+  std::map<int, std::pair<std::size_t, std::int64_t>> filling;  // buffer -> bucket, bytes
+  for (auto i = store_.managed().rbegin(); i != store_.managed().rend(); ++i) {
+    const auto& slot = store_.slot(*i);
+    const auto bytes = static_cast<std::int64_t>(slot.view.nbytes());
+    auto open = filling.find(slot.buffer);
+    if (open == filling.end() || open->second.second + bytes > options_.bucket_bytes) {
+      open = filling.insert_or_assign(slot.buffer, std::pair(buckets_.size(), 0)).first;
+      buckets_.emplace_back();
+    }
+    open->second.second += bytes;
+    arrivals_[*i].bucket = open->second.first;
+    buckets_[open->second.first].slots.push_back(*i);
+  }
+  for (Bucket& bucket : buckets_) {
+    const auto& first = store_.slot(bucket.slots.back());
+    const auto& last = store_.slot(bucket.slots.front());
+    bucket.values =
+        store_.buffer(first.buffer).slice(0, first.offset, last.offset + last.view.numel());
+  }
+  order_.resize(buckets_.size());
+  std::iota(order_.begin(), order_.end(), 0);
+}
+
+void Reducer::run(const std::function<void(BackwardListener&)>& backward) {
+  if (layout_ != store_.layout_hash()) plan();
+  sent_ = 0;
+  clock_ = 0;
+  begun_ = false;
+  for (Bucket& bucket : buckets_) bucket.awaited = bucket.ready_at = 0;
+  streams_.clear();
+  note_stream();
+
+  std::exception_ptr failure;
+  if (backward) {
+    channel_.in_round = true;
+    try {
+      backward(*this);
+    } catch (...) {
+      failure = std::current_exception();
+    }
+    channel_.in_round = false;
+  }
+  const c10::AutoGradMode no_grad(false);
+  while (sent_ < order_.size()) depart(buckets_[order_[sent_++]]);
+  close(failure);
+}
+
+void Reducer::begin() {
+  if (std::exchange(begun_, true)) return;
+  const auto* nodes = torch::autograd::get_current_graph_task_nodes_in_graph();
+  for (const std::size_t i : store_.managed()) {
+    Arrivals& arrivals = arrivals_[i];
+    const auto node = torch::autograd::impl::try_get_grad_accumulator(parameters_[i].tensor);
+    arrivals.in_graph = node && nodes != nullptr && nodes->contains(node.get());
+    arrivals.count = 0;
+    buckets_[arrivals.bucket].awaited += (arrivals.in_graph ? 1 : 0) + arrivals.nested;
+  }
+  send_ready();
+}
+
+void Reducer::arrived(std::size_t index) {
+  note_stream();
+  if (!begun_) return;
+  Arrivals& arrivals = arrivals_[index];
+  Bucket& bucket = buckets_[arrivals.bucket];
+  bucket.ready_at = ++clock_;
+  if (++arrivals.count <= (arrivals.in_graph ? 1 : 0) + arrivals.nested) --bucket.awaited;
+  send_ready();
+}
+
+void Reducer::send_ready() {
+  const c10::AutoGradMode no_grad(false);
+  while (sent_ < order_.size() && buckets_[order_[sent_]].awaited == 0) {
+    // Counted only once it has left: if this throws, run() sends the bucket.
+    depart(buckets_[order_[sent_]]);
+    ++sent_;
+  }
+}
+
+void Reducer::depart(Bucket& bucket) {
+  join_streams();
+  for (const std::size_t i : bucket.slots) store_.depart(i);
+  send(bucket);
+}
+
+void Reducer::send(Bucket& bucket) {
+  if (bucket.values.numel() == 0) return;
+  const auto own = bucket.values.scalar_type();
+  bucket.wire = bucket.values.to(own == c10::kDouble ? own : options_.wire_dtype.value_or(own));
+  bucket.wire.div_(early_divisor(bucket.wire, channel_.size()));
+  bucket.transfer = channel_.start_all_reduce(bucket.wire, ReduceOp::sum);
+}
+
+void Reducer::receive(Bucket& bucket) {
+  if (!bucket.transfer) return;
+  channel_.wait(std::move(bucket.transfer));
+  if (const double divisor = early_divisor(bucket.wire, channel_.size());
+      divisor != channel_.size()) {
+    bucket.wire.mul_(divisor / channel_.size());
+  }
+  if (!bucket.wire.is_same(bucket.values)) bucket.values.copy_(bucket.wire);
+  bucket.wire.reset();
+}
+
+void Reducer::close(const std::exception_ptr& failure) {
+  // One sum carries: failures; for each bucket, lateness and when it was ready; for each
+  // parameter, a gradient.
+  const std::size_t count = buckets_.size();
+  std::vector<std::int64_t> message(1 + 2 * count + arrivals_.size());
+  const auto late = message.begin() + 1;
+  const auto ready_at = late + static_cast<std::ptrdiff_t>(count);
+  const auto present = ready_at + static_cast<std::ptrdiff_t>(count);
+  const auto at = [](auto start, std::size_t index) -> std::int64_t& {
+    return start[static_cast<std::ptrdiff_t>(index)];
+  };
+  message[0] = failure ? 1 : 0;
+  for (std::size_t b = 0; b < count; ++b) at(ready_at, b) = buckets_[b].ready_at;
+  for (const std::size_t i : store_.managed()) {
+    Arrivals& arrivals = arrivals_[i];
+    const bool is_late = store_.is_late(i);
+    if (is_late) at(late, arrivals.bucket) = 1;
+    at(present, i) = is_late || store_.slot(i).present ? 1 : 0;
+    if (begun_ && !failure) {
+      arrivals.nested = std::max<std::int64_t>(0, arrivals.count - (arrivals.in_graph ? 1 : 0));
+    }
+  }
+  channel_.reduce_numbers(message, ReduceOp::sum);
+  for (const std::size_t b : order_) receive(buckets_[b]);
+  if (message[0] > 0) fail(failure);
+
+  join_streams();
+  for (const std::size_t b : order_) {
+    if (at(late, b) == 0) continue;
+    for (const std::size_t i : buckets_[b].slots) store_.absorb_late(i);
+    send(buckets_[b]);
+  }
+  for (const std::size_t b : order_) receive(buckets_[b]);
+  store_.land([&](std::size_t i) { return at(present, i) > 0; });
+  std::stable_sort(order_.begin(), order_.end(),
+                   [&](std::size_t a, std::size_t b) { return at(ready_at, a) < at(ready_at, b); });
+}
+
+void Reducer::fail(const std::exception_ptr& failure) {
+  store_.clear();
+  const auto causes = channel_.gather_texts(failure ? ": " + message_of(failure) : "");
+  if (failure) std::rethrow_exception(failure);
+  std::vector<int> ranks;
+  for (int r = 0; r < channel_.size(); ++r) {
+    if (!causes[r].empty()) ranks.push_back(r);
+  }
+  throw PeerError("backward threw on " + name_ranks(ranks) +
+                      ", so this step's gradients were discarded on all ranks" + causes[ranks[0]],
+                  ranks);
+}
+
+void Reducer::note_stream() {
+  if (!channel_.device().is_cuda()) return;
+  const auto stream = c10::impl::VirtualGuardImpl(c10::kCUDA).getStream(channel_.device());
+  if (std::find(streams_.begin(), streams_.end(), stream) == streams_.end()) {
+    streams_.push_back(stream);
+  }
+}
+
+/// NCCL orders a transfer after the current stream only, and a model may use several.
+void Reducer::join_streams() {
+  note_stream();
+  if (streams_.size() < 2) return;
+  const auto current = c10::impl::VirtualGuardImpl(c10::kCUDA).getStream(channel_.device());
+  for (const c10::Stream& stream : streams_) {
+    if (stream == current) continue;
+    c10::Event event(c10::kCUDA);
+    event.record(stream);
+    event.block(current);
+  }
+}
+
+}  // namespace lockstep::detail

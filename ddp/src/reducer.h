@@ -1,0 +1,84 @@
+#pragma once
+
+// Note [Rounds]
+//
+// A round replaces every slot of the gradient store by its average over ranks. All ranks send the
+// same buckets in the same order. A rank sends the next one as soon as the gradients that it
+// expects for it have arrived, and the rest when its backward ends or fails. A closing message
+// then says which parameters got a gradient on any rank, and which buckets got one after they had
+// left. Those are added and sent again; averaging an average adds only rounding. So what a rank
+// expects is a guess that decides speed, and never the result.
+
+#include <c10/core/Stream.h>
+#include <lockstep/ddp/options.h>
+#include <lockstep/kernels/detail/gradient_store.h>
+
+#include <exception>
+#include <functional>
+#include <memory>
+#include <vector>
+
+#include "channel.h"
+
+namespace lockstep::detail {
+
+class Reducer : private BackwardListener {
+ public:
+  Reducer(Channel& channel, const ParameterSet& parameters, GradientStore& store,
+          const ddp::Options& options);
+
+  /// Runs a round whose header has been agreed, around `backward` if this rank has one. If that
+  /// throws on any rank, all discard their gradients and throw.
+  void run(const std::function<void(BackwardListener&)>& backward);
+
+ private:
+  struct Bucket {
+    std::vector<std::size_t> slots;
+    /// A run of the store's buffer.
+    at::Tensor values;
+    /// What travels, which is `values` unless the wire has another type.
+    at::Tensor wire;
+    std::unique_ptr<Transfer> transfer;
+    /// Gradients still expected in this round.
+    std::int64_t awaited = 0;
+    /// When its last gradient came, counted in arrivals.
+    std::int64_t ready_at = 0;
+  };
+  struct Arrivals {
+    std::size_t bucket = 0;
+    bool in_graph = false;
+    std::int64_t count = 0;
+    /// How many came from nested backward passes last time; no graph shows those beforehand.
+    std::int64_t nested = 0;
+  };
+
+  void plan();
+  void begin() override;
+  void arrived(std::size_t index) override;
+  void send_ready();
+  void depart(Bucket& bucket);
+  void send(Bucket& bucket);
+  void receive(Bucket& bucket);
+  void close(const std::exception_ptr& failure);
+  [[noreturn]] void fail(const std::exception_ptr& failure);
+  void note_stream();
+  void join_streams();
+
+  Channel& channel_;
+  const ParameterSet& parameters_;
+  GradientStore& store_;
+  ddp::Options options_;
+
+  std::uint64_t layout_ = 0;
+  std::vector<Bucket> buckets_;
+  /// The order of sending. Unlike the buckets' bounds it does not affect rounding, so it is learnt.
+  std::vector<std::size_t> order_;
+  std::vector<Arrivals> arrivals_;
+  std::size_t sent_ = 0;
+  std::int64_t clock_ = 0;
+  bool begun_ = false;
+  /// The streams that this round's gradients were written on.
+  std::vector<c10::Stream> streams_;
+};
+
+}  // namespace lockstep::detail

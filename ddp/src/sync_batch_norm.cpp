@@ -1,0 +1,118 @@
+#include <ATen/ATen.h>
+#include <lockstep/ddp/sync_batch_norm.h>
+#include <lockstep/kernels/detail/text.h>
+#include <torch/csrc/autograd/custom_function.h>
+
+#include "channel.h"
+
+namespace lockstep::ddp {
+namespace {
+
+using torch::autograd::AutogradContext;
+
+/// One layer's line to the other ranks.
+struct NormLine : torch::CustomClassHolder {
+  NormLine(World owner, std::string layer) : world(std::move(owner)), name(std::move(layer)) {}
+
+  at::Tensor sum(const at::Tensor& values, const char* direction) const {
+    detail::Channel& channel = detail::WorldAccess::channel(world);
+    // A rank in the middle of a pass has no whole gradients to serve a round with.
+    channel.meet({.what = c10::str("the ", direction, " of ", name), .site = {}, .serves = false});
+    at::Tensor total = values.clone(c10::MemoryFormat::Contiguous);
+    channel.all_reduce(total, ReduceOp::sum);
+    return total;
+  }
+
+  World world;
+  std::string name;
+};
+
+/// A sum over ranks. Each rank's loss depends on it, so its gradient is a sum over ranks too.
+struct SumOverRanks : torch::autograd::Function<SumOverRanks> {
+  static at::Tensor forward(AutogradContext* context, const at::Tensor& values,
+                            const c10::intrusive_ptr<NormLine>& line, const char* direction) {
+    context->saved_data["line"] = c10::IValue::make_capsule(line);
+    return line->sum(values, direction);
+  }
+
+  static torch::autograd::variable_list backward(AutogradContext* context,
+                                                 torch::autograd::variable_list grads) {
+    const auto line =
+        c10::static_intrusive_pointer_cast<NormLine>(context->saved_data["line"].toCapsule());
+    return {apply(grads[0], line, "backward"), {}, {}};
+  }
+};
+
+}  // namespace
+
+SyncBatchNormImpl::SyncBatchNormImpl(World world, const torch::nn::BatchNormOptions& norm_options)
+    : options(norm_options),
+      world_(std::move(world)),
+      number_(++detail::WorldAccess::channel(world_).sync_norm_layers) {
+  const std::int64_t channels = options.num_features();
+  if (options.affine()) {
+    weight = register_parameter("weight", at::ones({channels}).variable_data());
+    bias = register_parameter("bias", at::zeros({channels}).variable_data());
+  }
+  if (options.track_running_stats()) {
+    running_mean = register_buffer("running_mean", at::zeros({channels}));
+    running_var = register_buffer("running_var", at::ones({channels}));
+    num_batches_tracked = register_buffer("num_batches_tracked", at::zeros({}, c10::kLong));
+  }
+}
+
+at::Tensor SyncBatchNormImpl::forward(const at::Tensor& input) {
+  const std::int64_t channels = options.num_features();
+  detail::require(input.dim() >= 2 && input.dim() <= 5 && input.size(1) == channels,
+                  "SyncBatchNorm was given shape ", input.sizes(), "; it takes [N, ", channels,
+                  "] with up to three more dimensions");
+  if (!is_training()) {
+    return at::batch_norm(input, weight, bias, running_mean, running_var,
+                          !options.track_running_stats(), 0, options.eps(), true);
+  }
+  detail::WorldAccess::channel(world_).backward_communicates = true;
+
+  const at::Tensor x = input.to(c10::promoteTypes(input.scalar_type(), c10::kFloat));
+  std::vector<std::int64_t> others{0};
+  for (std::int64_t d = 2; d < x.dim(); ++d) others.push_back(d);
+  std::vector<std::int64_t> per_channel(x.dim(), 1);
+  per_channel[1] = channels;
+
+  // Each rank centres on its own mean, and the raw moments are combined in fp64, so that a mean
+  // far from zero does not cancel the variance away. One collective is then enough.
+  const auto count = static_cast<double>(x.numel()) / static_cast<double>(channels);
+  const at::Tensor centre = x.detach().sum(others) / std::max(count, 1.0);
+  const at::Tensor offsets = x - centre.view(per_channel);
+  const at::Tensor c = centre.to(c10::kDouble);
+  const at::Tensor first = offsets.sum(others).to(c10::kDouble);
+  const at::Tensor second = offsets.square().sum(others).to(c10::kDouble);
+  const at::Tensor total = SumOverRanks::apply(
+      at::stack({at::full_like(c, count), first + count * c, second + (2 * first + count * c) * c}),
+      c10::make_intrusive<NormLine>(
+          world_, c10::str("SyncBatchNorm number ", number_, " (", channels, " channels)")),
+      "forward");
+  const at::Tensor n = total[0].detach();
+  const at::Tensor mean = total[1] / n.clamp_min(1);
+  const at::Tensor variance = (total[2] / n.clamp_min(1) - mean.square()).clamp_min(0);
+
+  if (options.track_running_stats()) {
+    const c10::AutoGradMode no_grad(false);
+    num_batches_tracked += 1;
+    // With fewer than two values there is no variance; checking that here would wait for a GPU.
+    const at::Tensor usable = (n > 1).to(c10::kDouble);
+    const at::Tensor rate =
+        options.momentum() ? usable * *options.momentum() : usable / num_batches_tracked;
+    running_mean.add_(rate * (mean - running_mean));
+    running_var.add_(rate * (variance * n / (n - 1).clamp_min(1) - running_var));
+  }
+
+  at::Tensor scale = (variance + options.eps()).rsqrt();
+  if (options.affine()) scale = scale * weight;
+  at::Tensor shift = (c - mean) * scale;
+  if (options.affine()) shift = shift + bias;
+  return at::addcmul(shift.to(x.scalar_type()).view(per_channel), offsets,
+                     scale.to(x.scalar_type()).view(per_channel))
+      .to(input.scalar_type());
+}
+
+}  // namespace lockstep::ddp
