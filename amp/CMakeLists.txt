@@ -1,0 +1,11 @@
+lockstep_add_module(amp
+  src/amp.cpp src/autocast.cpp src/config.cpp src/engine.cpp src/engine_state.cpp
+  src/fused_state.cpp src/step_result.cpp src/weights.cpp)
+target_link_libraries(lockstep_amp PUBLIC lockstep::kernels)
+
+if(LOCKSTEP_CUDA)
+  target_sources(lockstep_amp PRIVATE src/device_cuda.cpp)
+  target_link_libraries(lockstep_amp PRIVATE lockstep::cuda)
+else()
+  target_sources(lockstep_amp PRIVATE src/device_no_cuda.cpp)
+endif()

@@ -59,7 +59,7 @@ class Amp {
                                const GradOptions& options = {});
 
   /// Idempotent. After it the gradients are unscaled, at least fp32, and free to edit.
-  void finalize_gradients();
+  bool finalize_gradients();
   /// For each parameter of the optimizers, its fp32 master or else itself, with its gradient.
   std::vector<at::Tensor> master_params();
 

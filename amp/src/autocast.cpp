@@ -1,0 +1,34 @@
+#include <ATen/autocast_mode.h>
+#include <lockstep/amp/autocast.h>
+#include <lockstep/kernels/detail/tensors.h>
+#include <lockstep/kernels/detail/text.h>
+
+namespace lockstep::amp {
+
+Autocast::Autocast(c10::DeviceType device, std::optional<c10::ScalarType> dtype)
+    : device_(device),
+      was_enabled_(at::autocast::is_autocast_enabled(device)),
+      was_caching_(at::autocast::is_autocast_cache_enabled()),
+      previous_(at::autocast::get_autocast_dtype(device)) {
+  const auto type = dtype.value_or(previous_);
+  lockstep::detail::require(type == c10::kFloat || lockstep::detail::is_half(type),
+                            "cannot autocast to ", type,
+                            "; the choices are kBFloat16, kHalf and kFloat");
+  at::autocast::set_autocast_dtype(device, type);
+  at::autocast::set_autocast_enabled(device, dtype.has_value());
+  at::autocast::set_autocast_cache_enabled(false);
+}
+
+Autocast::~Autocast() {
+  at::autocast::set_autocast_dtype(device_, previous_);
+  at::autocast::set_autocast_enabled(device_, was_enabled_);
+  at::autocast::set_autocast_cache_enabled(was_caching_);
+}
+
+at::Tensor cast(const at::Tensor& tensor, c10::ScalarType dtype) {
+  if (!tensor.defined()) return tensor;
+  const auto own = tensor.scalar_type();
+  return own == c10::kFloat || lockstep::detail::is_half(own) ? tensor.to(dtype) : tensor;
+}
+
+}  // namespace lockstep::amp

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <c10/core/Event.h>
+#include <lockstep/kernels/detail/segment.h>
+
+#include <cstdint>
+#include <optional>
+
+namespace lockstep::amp::detail {
+
+/// What a StepResult owns: a copy of the device's status, which may still be on its way.
+struct Outcome {
+  enum class Kind : std::uint8_t { accumulating, dropped, measured };
+
+  /// Queues the copy on the current stream.
+  Outcome(Kind of_kind, std::int64_t of_step, const at::Tensor& device_status);
+
+  /// Waits for the copy.
+  kernels::Status status() const;
+  bool overflowed() const { return kind == Kind::measured && status().overflow != 0; }
+
+  Kind kind;
+  std::int64_t step;
+
+ private:
+  at::Tensor copy_;
+  std::optional<c10::Event> copied_;
+};
+
+}  // namespace lockstep::amp::detail

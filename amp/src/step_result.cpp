@@ -1,0 +1,60 @@
+#include <ATen/ops/empty.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
+#include <lockstep/amp/step_result.h>
+
+#include <cstring>
+
+#include "outcome.h"
+
+namespace lockstep {
+
+using Kind = amp::detail::Outcome::Kind;
+
+amp::detail::Outcome::Outcome(Kind of_kind, std::int64_t of_step, const at::Tensor& device_status)
+    : kind(of_kind), step(of_step) {
+  const bool cuda = device_status.is_cuda();
+  copy_ = at::empty(device_status.sizes(), at::dtype(c10::kDouble).pinned_memory(cuda));
+  copy_.copy_(device_status, /*non_blocking=*/true);
+  if (cuda) {
+    copied_.emplace(c10::kCUDA)
+        .record(c10::impl::VirtualGuardImpl(c10::kCUDA).getStream(device_status.device()));
+  }
+}
+
+kernels::Status amp::detail::Outcome::status() const {
+  if (copied_) copied_->synchronize();
+  kernels::Status status;
+  std::memcpy(static_cast<void*>(&status), copy_.const_data_ptr(), sizeof status);
+  return status;
+}
+
+std::int64_t StepResult::step() const {
+  return outcome_->step;
+}
+
+bool StepResult::accumulating() const {
+  return outcome_->kind == Kind::accumulating;
+}
+
+bool StepResult::applied() const {
+  return outcome_->kind == Kind::measured && !overflowed();
+}
+
+bool StepResult::skipped() const {
+  return !accumulating() && !applied();
+}
+
+bool StepResult::overflowed() const {
+  return outcome_->overflowed();
+}
+
+double StepResult::grad_norm() const {
+  return outcome_->kind == Kind::measured ? outcome_->status().norm : 0;
+}
+
+double StepResult::loss_scale() const {
+  const kernels::Status status = outcome_->status();
+  return outcome_->kind == Kind::measured ? status.used_scale : status.scale;
+}
+
+}  // namespace lockstep

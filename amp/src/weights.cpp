@@ -1,0 +1,311 @@
+#include "weights.h"
+
+#include <ATen/ops/empty.h>
+#include <ATen/ops/where.h>
+#include <lockstep/kernels/detail/tensors.h>
+#include <lockstep/kernels/detail/text.h>
+
+#include <algorithm>
+#include <set>
+
+namespace lockstep::amp::detail {
+
+using lockstep::detail::flat;
+using lockstep::detail::is_half;
+using lockstep::detail::padded;
+using lockstep::detail::shaped;
+using lockstep::detail::snapshot;
+
+Weights::Weights(const Config& config, const ParameterSet& parameters, Shards shards)
+    : config_(config), parameters_(parameters), shards_(std::move(shards)) {}
+
+Weights::~Weights() {
+  try {
+    // One rank's part of the masters would make the replicas differ.
+    for (Entry& entry : entries_) {
+      if (sharded()) entry.master.reset();
+    }
+    restore();
+  } catch (const std::exception& error) {
+    config_.options.log(c10::str("the weights could not be widened to fp32: ", error.what()));
+  }
+}
+
+void Weights::cast() {
+  entries_.resize(parameters_.size());
+  std::vector<std::size_t> trained;
+  std::vector<std::size_t> others;
+  for (std::size_t i = 0; i < parameters_.size(); ++i) {
+    entries_[i].cast = config_.casts(parameters_[i], false);
+    const bool trains = parameters_[i].optimizer >= 0 && parameters_[i].tensor.requires_grad();
+    (trains ? trained : others).push_back(i);
+  }
+  // Split apart, so that a frozen backbone does not leave all the moments to one rank.
+  adopt_run(trained);
+  adopt_run(others);
+  for (const auto& buffer : parameters_.buffers()) {
+    if (!config_.casts(buffer, true)) continue;
+    buffer.tensor.set_data(buffer.tensor.detach().to(config_.half.value_or(c10::kFloat)));
+    cast_buffers_.push_back(buffer.tensor);
+  }
+}
+
+/// Parameters that come after attaching keep their type: a forward may already have used them.
+void Weights::adopt() {
+  while (entries_.size() < parameters_.size()) {
+    entries_.emplace_back();
+    // One at a time, so that ranges do not depend on when a rank noticed them.
+    adopt_run({entries_.size() - 1});
+  }
+}
+
+void Weights::adopt_run(const std::vector<std::size_t>& indices) {
+  std::int64_t total = 0;
+  for (const std::size_t i : indices) {
+    entries_[i].start = total;
+    total += padded(parameters_[i].tensor.numel());
+  }
+  const auto has_master = [&](std::size_t i) {
+    return config_.masters && (entries_[i].cast || is_half(parameters_[i].tensor.scalar_type()));
+  };
+  std::int64_t master_size = 0;
+  for (const std::size_t i : indices) {
+    entries_[i].shard_size = padded(total / shards_.count + 1);
+    entries_[i].own = range(i, shards_.rank);
+    if (has_master(i)) master_size += padded(entries_[i].own.size);
+  }
+
+  const at::Tensor slab =
+      at::empty({master_size}, at::dtype(c10::kFloat).device(parameters_.device()));
+  std::int64_t offset = 0;
+  for (const std::size_t i : indices) {
+    Entry& entry = entries_[i];
+    const at::Tensor& tensor = parameters_[i].tensor;
+    if (!tensor.is_non_overlapping_and_dense()) tensor.set_data(tensor.detach().contiguous());
+    if (has_master(i)) {
+      entry.master = slab.narrow(0, offset, entry.own.size).copy_(own_weight(i));
+      offset += padded(entry.own.size);
+    }
+    if (entry.cast) {
+      tensor.mutable_grad().reset();
+      tensor.set_data(
+          lockstep::detail::laid_out(tensor, tensor, config_.half.value_or(c10::kFloat)));
+    }
+    entry.data = tensor.const_data_ptr();
+  }
+}
+
+Weights::Range Weights::range(std::size_t index, int rank) const {
+  const Entry& entry = entries_[index];
+  const auto bound = [&](int r) {
+    return std::clamp<std::int64_t>(r * entry.shard_size - entry.start, 0,
+                                    parameters_[index].tensor.numel());
+  };
+  return {bound(rank), bound(rank + 1) - bound(rank)};
+}
+
+at::Tensor Weights::own_weight(std::size_t index) const {
+  return flat(parameters_[index].tensor).narrow(0, own(index).begin, own(index).size);
+}
+
+void Weights::refresh() {
+  adopt();
+  for (std::size_t i = 0; i < entries_.size(); ++i) {
+    Entry& entry = entries_[i];
+    if (entry.cast && parameters_[i].tensor.const_data_ptr() != entry.data) check_storage(i);
+    if (entry.exposed.defined() && entry.exposed._version() != entry.exposed_version) publish(i);
+  }
+}
+
+/// torch::load gives a tensor the file's storage whatever the two types are.
+void Weights::check_storage(std::size_t index) {
+  const at::Tensor& tensor = parameters_[index].tensor;
+  lockstep::detail::require(
+      !is_half(tensor.scalar_type()) || tensor.storage().nbytes() != 2 * tensor.nbytes() ||
+          tensor.storage_offset() != 0 || tensor.numel() == 0,
+      "parameter '", parameters_[index].name,
+      "' is half but now holds fp32 bytes, as after torch::load; load before attaching, or use "
+      "load_weights()");
+  entries_[index].data = tensor.const_data_ptr();
+}
+
+const at::Tensor& Weights::expose(std::size_t index) {
+  Entry& entry = entries_[index];
+  if (!entry.exposed.defined()) {
+    entry.exposed = shaped(entry.master, parameters_[index].tensor);
+    entry.exposed_version = entry.exposed._version();
+  }
+  return entry.exposed;
+}
+
+at::Tensor Weights::precise(std::size_t index) const {
+  const at::Tensor weight = own_weight(index);
+  const at::Tensor& master = entries_[index].master;
+  return at::where(weight == master.to(weight.scalar_type()), master, weight);
+}
+
+void Weights::take_writes(std::size_t index) {
+  entries_[index].master.copy_(precise(index));
+}
+
+void Weights::publish(std::size_t index) {
+  Entry& entry = entries_[index];
+  own_weight(index).copy_(entry.master);
+  torch::autograd::impl::bump_version(parameters_[index].tensor);
+  if (entry.exposed.defined()) entry.exposed_version = entry.exposed._version();
+}
+
+void Weights::exchange(const std::vector<std::size_t>& indices,
+                       const std::vector<at::Tensor>& flats) const {
+  std::vector<std::vector<at::Tensor>> pieces(shards_.count);
+  for (std::size_t k = 0; k < indices.size(); ++k) {
+    const Entry& entry = entries_[indices[k]];
+    for (auto r = static_cast<int>(entry.start / entry.shard_size); r < shards_.count; ++r) {
+      const Range piece = range(indices[k], r);
+      if (piece.size == 0) break;
+      pieces[r].push_back(flats[k].narrow(0, piece.begin, piece.size));
+    }
+  }
+  shards_.exchange(pieces);
+}
+
+void Weights::share(const std::vector<std::size_t>& indices) {
+  if (!sharded()) return;
+  std::vector<at::Tensor> flats;
+  flats.reserve(indices.size());
+  for (const std::size_t i : indices) flats.push_back(flat(parameters_[i].tensor));
+  exchange(indices, flats);
+}
+
+void Weights::gather(const std::vector<std::size_t>& indices,
+                     const std::function<at::Tensor(std::size_t)>& part,
+                     const std::function<void(std::size_t, const at::Tensor&)>& use) const {
+  // In batches, since the whole state not fitting on one device is why it was sharded.
+  constexpr std::int64_t kBatchElements = std::int64_t{1} << 23;
+  for (auto next = indices.begin(); next != indices.end();) {
+    std::vector<std::size_t> batch;
+    std::vector<at::Tensor> flats;
+    for (std::int64_t size = 0; next != indices.end() && size < kBatchElements; ++next) {
+      at::Tensor whole = part(*next);
+      if (sharded()) {
+        const at::Tensor piece =
+            std::exchange(whole, whole.new_empty({parameters_[*next].tensor.numel()}));
+        whole.narrow(0, own(*next).begin, own(*next).size).copy_(piece);
+      }
+      size += whole.numel();
+      batch.push_back(*next);
+      flats.push_back(whole);
+    }
+    if (sharded()) exchange(batch, flats);
+    for (std::size_t k = 0; k < batch.size(); ++k) {
+      use(batch[k], shaped(flats[k], parameters_[batch[k]].tensor));
+    }
+  }
+}
+
+at::Tensor Weights::part_of(std::size_t index, const at::Tensor& whole,
+                            c10::ScalarType dtype) const {
+  return flat(lockstep::detail::laid_out(whole, parameters_[index].tensor, dtype))
+      .narrow(0, own(index).begin, own(index).size);
+}
+
+std::vector<std::size_t> Weights::with_masters() const {
+  std::vector<std::size_t> indices;
+  for (std::size_t i = 0; i < entries_.size(); ++i) {
+    if (entries_[i].master.defined()) indices.push_back(i);
+  }
+  return indices;
+}
+
+StateDict Weights::read(bool keep) const {
+  StateDict state;
+  const auto store = [&](const NamedTensor& entry, const at::Tensor& value) {
+    if (!keep) return;
+    const at::Tensor copy =
+        snapshot(value, is_half(value.scalar_type()) ? c10::kFloat : value.scalar_type());
+    state.tensors[entry.name] = copy;
+    for (const auto& alias : entry.aliases) state.tensors[alias] = copy;
+  };
+  gather(
+      with_masters(), [&](std::size_t i) { return precise(i); },
+      [&](std::size_t i, const at::Tensor& whole) { store(parameters_[i], whole); });
+  for (std::size_t i = 0; i < entries_.size(); ++i) {
+    if (!entries_[i].master.defined()) store(parameters_[i], parameters_[i].tensor);
+  }
+  for (const auto& buffer : parameters_.buffers()) store(buffer, buffer.tensor);
+  return state;
+}
+
+namespace {
+
+/// A tied tensor may be stored under any of its names.
+const at::Tensor* find_stored(const StateDict& weights, const NamedTensor& entry) {
+  auto found = weights.tensors.find(entry.name);
+  for (auto alias = entry.aliases.begin();
+       found == weights.tensors.end() && alias != entry.aliases.end(); ++alias) {
+    found = weights.tensors.find(*alias);
+  }
+  return found == weights.tensors.end() ? nullptr : &found->second;
+}
+
+}  // namespace
+
+void Weights::check(const StateDict& weights) const {
+  std::set<std::string> known;
+  for (const auto* list : {&parameters_.parameters(), &parameters_.buffers()}) {
+    for (const NamedTensor& entry : *list) {
+      const at::Tensor* stored = find_stored(weights, entry);
+      if (stored == nullptr) {
+        throw CheckpointError("it has no '" + entry.name + "', so it is of another model");
+      }
+      if (stored->sizes() != entry.tensor.sizes() ||
+          stored->is_floating_point() != entry.tensor.is_floating_point()) {
+        throw CheckpointError(c10::str("its '", entry.name, "' is ", stored->scalar_type(), ' ',
+                                       stored->sizes(), " and the model's ",
+                                       entry.tensor.scalar_type(), ' ', entry.tensor.sizes(),
+                                       ", so it is of another model"));
+      }
+      known.insert(entry.name);
+      known.insert(entry.aliases.begin(), entry.aliases.end());
+    }
+  }
+  for (const auto& [name, tensor] : weights.tensors) {
+    if (!known.contains(name)) {
+      throw CheckpointError("it has '" + name + "', which this model lacks");
+    }
+  }
+}
+
+void Weights::load(const StateDict& weights) {
+  for (std::size_t i = 0; i < entries_.size(); ++i) {
+    const at::Tensor& stored = *find_stored(weights, parameters_[i]);
+    const bool has_master = entries_[i].master.defined();
+    // Through fp32, so that the weight is exactly its rounded master.
+    parameters_[i].tensor.detach().copy_(has_master ? stored.to(c10::kFloat) : stored);
+    if (has_master) entries_[i].master.copy_(part_of(i, stored, c10::kFloat));
+  }
+  for (const auto& buffer : parameters_.buffers()) {
+    buffer.tensor.detach().copy_(*find_stored(weights, buffer));
+  }
+}
+
+void Weights::restore() {
+  gather(
+      with_masters(), [&](std::size_t i) { return precise(i); },
+      [&](std::size_t i, const at::Tensor& whole) {
+        if (!entries_[i].cast) return;
+        parameters_[i].tensor.mutable_grad().reset();
+        parameters_[i].tensor.set_data(whole);
+      });
+  for (std::size_t i = 0; i < entries_.size(); ++i) {
+    const at::Tensor& tensor = parameters_[i].tensor;
+    if (!entries_[i].cast || !is_half(tensor.scalar_type())) continue;
+    tensor.mutable_grad().reset();
+    tensor.set_data(tensor.detach().to(c10::kFloat));
+  }
+  for (const auto& buffer : cast_buffers_) buffer.set_data(buffer.detach().to(c10::kFloat));
+  entries_.clear();
+  cast_buffers_.clear();
+}
+
+}  // namespace lockstep::amp::detail
