@@ -16,6 +16,12 @@ class HookHandle {
     if (const auto active = active_.lock()) *active = false;
   }
 
+  /// Whether the hook is still in place.
+  bool active() const {
+    const auto active = active_.lock();
+    return active && *active;
+  }
+
  private:
   std::weak_ptr<bool> active_;
 };

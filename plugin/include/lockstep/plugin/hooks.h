@@ -67,7 +67,7 @@ class LrSchedule : HookOwner {
 };
 
 /// Hands rank 0's sink one JSON object a step: `step`, the recorded means, `grad_norm`,
-/// `loss_scale`, `lr` and `skipped`. Non-finite numbers become null. Waits for the device.
+/// `loss_scale` and `skipped`. Non-finite numbers become null. Waits for the device.
 class MetricsLog : HookOwner {
  public:
   /// `names` lists what record() may be given, in the same order on all ranks.
@@ -88,7 +88,6 @@ class MetricsLog : HookOwner {
   std::vector<std::string> names_;
   std::function<void(const std::string&)> sink_;
   std::vector<Sum> sums_;
-  double lr_ = 0;
 };
 
 }  // namespace lockstep::hooks

@@ -102,8 +102,9 @@ class Plugin {
   Scope no_sync();
 
   /// Collective, idempotent. After it the gradients are averaged, unscaled, at least fp32 and free
-  /// to edit, in the same way on all ranks. Does nothing in a micro-batch other than a step's last.
-  void finalize_gradients(const CallSite& site = {});
+  /// to edit, in the same way on all ranks. In a micro-batch other than a step's last it does
+  /// nothing, and returns false.
+  bool finalize_gradients(const CallSite& site = {});
   /// For each parameter of the optimizers, its fp32 master or else itself, with its gradient.
   /// Throws UsageError when the masters are sharded.
   std::vector<at::Tensor> master_params();

@@ -1,0 +1,48 @@
+#pragma once
+
+#include <lockstep/plugin/hook_handle.h>
+
+#include <memory>
+#include <utility>
+#include <vector>
+
+namespace lockstep::detail {
+
+template <typename Hook>
+class HookList {
+ public:
+  HookHandle add(Hook hook) {
+    std::erase_if(entries_, [](const auto& entry) { return !entry->active; });
+    const auto& entry = entries_.emplace_back(std::make_shared<Entry>(Entry{std::move(hook)}));
+    return HookHandle(std::shared_ptr<bool>(entry, &entry->active));
+  }
+
+  /// In the order of adding. Hooks may add and remove hooks; an added one waits for the next time.
+  template <typename Visit>
+  void for_each(Visit visit) const {
+    const auto entries = entries_;
+    for (const auto& entry : entries) {
+      if (entry->active) visit(entry->hook);
+    }
+  }
+
+  template <typename... Arguments>
+  void run(const Arguments&... arguments) const {
+    for_each([&](const Hook& hook) { hook(arguments...); });
+  }
+
+  bool empty() const {
+    bool none = true;
+    for_each([&](const Hook&) { none = false; });
+    return none;
+  }
+
+ private:
+  struct Entry {
+    Hook hook;
+    bool active = true;
+  };
+  std::vector<std::shared_ptr<Entry>> entries_;
+};
+
+}  // namespace lockstep::detail

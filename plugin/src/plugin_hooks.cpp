@@ -1,0 +1,109 @@
+#include <ATen/ops/tensor.h>
+#include <lockstep/kernels/detail/text.h>
+#include <lockstep/samplers/distributed_sampler.h>
+
+#include "plugin_impl.h"
+
+namespace lockstep {
+namespace {
+
+/// LRScheduler can neither be saved nor tell its count, but a subclass may name the member.
+struct SchedulerCount : torch::optim::LRScheduler {
+  static unsigned& of(torch::optim::LRScheduler& scheduler) {
+    return scheduler.*(&SchedulerCount::step_count_);
+  }
+};
+
+unsigned stored_count(const StateDict& state) {
+  const auto found = state.tensors.find("count");
+  if (found == state.tensors.end() || found->second.numel() != 1) {
+    throw CheckpointError("it holds no scheduler's count");
+  }
+  return static_cast<unsigned>(found->second.item<std::int64_t>());
+}
+
+const std::string& stored_position(const StateDict& state) {
+  const auto found = state.values.find("position");
+  if (found == state.values.end()) throw CheckpointError("it holds no sampler's position");
+  return found->second;
+}
+
+template <typename Hook>
+HookHandle add_hook(detail::HookList<Hook>& list, Hook hook) {
+  detail::require(static_cast<bool>(hook), "a hook is an empty std::function; pass a callable");
+  return list.add(std::move(hook));
+}
+
+}  // namespace
+
+HookHandle Plugin::before_forward(std::function<void()> hook) {
+  return add_hook(impl().before_forward, std::move(hook));
+}
+
+HookHandle Plugin::after_forward(std::function<void()> hook) {
+  return add_hook(impl().after_forward, std::move(hook));
+}
+
+HookHandle Plugin::on_gradients(std::function<void()> hook) {
+  return add_hook(impl().on_gradients, std::move(hook));
+}
+
+HookHandle Plugin::on_update(std::function<void(const StepResult&)> hook) {
+  // On a GPU it would otherwise hear of a step from before it was added.
+  synchronize();
+  return add_hook(impl().on_update, std::move(hook));
+}
+
+HookHandle Plugin::on_overflow(std::function<void(const StepResult&)> hook) {
+  synchronize();
+  return add_hook(impl().on_overflow, std::move(hook));
+}
+
+HookHandle Plugin::on_step(std::function<void(const StepResult&)> hook) {
+  return add_hook(impl().on_step, std::move(hook));
+}
+
+HookHandle Plugin::add_state(const std::string& name, StateHooks hooks) {
+  detail::require(!name.empty() && name.find('/') == std::string::npos, "the state name '", name,
+                  "' is empty or has a slash; choose another");
+  detail::require(hooks.save && hooks.load, "state '", name, "' needs both a save and a load hook");
+  impl().states.for_each([&](const Impl::NamedState& known) {
+    detail::require(known.name != name, "state '", name,
+                    "' was already added; choose another name");
+  });
+  return impl().states.add({name, std::move(hooks)});
+}
+
+HookHandle Plugin::add_scheduler(torch::optim::LRScheduler& scheduler, const std::string& name) {
+  const HookHandle state = add_state(
+      name,
+      {.save =
+           [&] {
+             const std::int64_t count = SchedulerCount::of(scheduler);
+             return StateDict{.tensors = {{"count", at::tensor(count, c10::kLong)}}};
+           },
+       .check = stored_count,
+       .load =
+           [&](const StateDict& stored) { SchedulerCount::of(scheduler) = stored_count(stored); }});
+  // The one handle that the host gets must switch both off.
+  on_update([&scheduler, state](const StepResult&) {
+    if (state.active()) scheduler.step();
+  });
+  return state;
+}
+
+HookHandle Plugin::add_sampler(const samplers::DistributedSampler& sampler,
+                               const std::string& name) {
+  // Copies share their position.
+  const auto copy = std::make_shared<samplers::DistributedSampler>(sampler);
+  return add_state(
+      name,
+      {.save =
+           [copy] {
+             return StateDict{.values = {{"position", copy->state()}}};
+           },
+       .check = [copy](const StateDict& stored) { copy->check_state(stored_position(stored)); },
+       .load = [copy](const StateDict& stored) { copy->load_state(stored_position(stored)); }});
+}
+
+}  // namespace lockstep

@@ -1,0 +1,52 @@
+#pragma once
+
+#include <lockstep/amp/detail/engine.h>
+#include <lockstep/ddp/detail/replica.h>
+#include <lockstep/plugin/plugin.h>
+
+#include "hook_list.h"
+#include "stand_in.h"
+
+namespace lockstep {
+
+struct Plugin::Impl {
+  Impl(const World& of_world, const Models& models, const Optimizers& optimizers,
+       const PluginOptions& options, const CallSite& site);
+
+  void finalize(const CallSite& site);
+  StepResult step(const CallSite& site);
+  void synchronize();
+  /// Makes the real optimizers' options and the stand-in's agree.
+  void share_options();
+
+  StateDict collect_state();
+  void check_state(const StateDict& state);
+  void load_state(const StateDict& state);
+  /// Collective. Returns why the checkpoint cannot be used, if it cannot.
+  std::optional<std::string> try_load(const std::filesystem::path& one, const CallSite& site);
+
+  struct NamedState {
+    std::string name;
+    StateHooks hooks;
+  };
+
+  World world;
+  bool sharded;
+  detail::ParameterSet parameters;
+  amp::detail::Config config;
+  detail::GradientStore store;
+  // Ranks are compared, and given rank 0's fp32 weights, before the engine casts them.
+  detail::Replica replica;
+  amp::detail::Engine engine;
+  std::optional<detail::StandIn> stand_in;
+
+  detail::HookList<std::function<void()>> before_forward;
+  detail::HookList<std::function<void()>> after_forward;
+  detail::HookList<std::function<void()>> on_gradients;
+  detail::HookList<std::function<void(const StepResult&)>> on_update;
+  detail::HookList<std::function<void(const StepResult&)>> on_overflow;
+  detail::HookList<std::function<void(const StepResult&)>> on_step;
+  detail::HookList<NamedState> states;
+};
+
+}  // namespace lockstep

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <lockstep/kernels/training.h>
+
+#include <functional>
+#include <vector>
+
+namespace lockstep::detail {
+
+/// An Optimizer whose step is the plugin's.
+///
+/// param_groups() is not virtual, so it holds copies of the real groups. A trainer may change
+/// options or add groups on either side, and synchronize() carries that over to the other.
+class StandIn : public torch::optim::Optimizer {
+ public:
+  StandIn(Optimizers real, std::function<void()> step);
+
+  void synchronize();
+
+  at::Tensor step(LossClosure closure) override;
+  void save(torch::serialize::OutputArchive& archive) const override;
+  void load(torch::serialize::InputArchive& archive) override;
+
+ private:
+  /// Which real group one of ours is, and the options that both had when last compared.
+  struct Pairing {
+    std::size_t optimizer;
+    std::size_t group;
+    std::vector<double> agreed;
+  };
+
+  torch::optim::Optimizer& only_real() const;
+
+  Optimizers real_;
+  std::function<void()> step_;
+  std::vector<Pairing> pairings_;
+};
+
+}  // namespace lockstep::detail

@@ -1,0 +1,20 @@
+#pragma once
+
+// Collective helpers for checkpoints, whose files only rank 0 sees.
+
+#include <lockstep/ddp/world.h>
+#include <lockstep/kernels/state_dict.h>
+
+namespace lockstep::detail {
+
+/// Gives every rank a copy of rank 0's CPU `state`.
+void broadcast_state(const World& world, StateDict& state, const CallSite& site);
+
+/// Every rank's random generators, as "RANK/cpu" and "RANK/cuda".
+StateDict gather_random_state(const World& world, const CallSite& site);
+
+/// Sets this rank's generators, where `state` has some for its number; or, with `dry_run`, only
+/// throws CheckpointError if that would fail. Does not communicate.
+void load_random_state(const World& world, const StateDict& state, bool dry_run);
+
+}  // namespace lockstep::detail
