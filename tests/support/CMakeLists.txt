@@ -1,0 +1,9 @@
+# Link lockstep_test_support to write RANKS_TESTs. It brings its own main().
+add_library(lockstep_test_support STATIC nets.cpp ranks.cpp strict_transport.cpp worker.cpp)
+target_include_directories(lockstep_test_support PUBLIC "${PROJECT_SOURCE_DIR}/tests")
+target_link_libraries(lockstep_test_support PUBLIC lockstep::ddp GTest::gmock)
+target_compile_options(lockstep_test_support PRIVATE $<$<NOT:$<CONFIG:Debug>>:-Og>
+                       $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
+# Every GoogleTest assertion under an `if` sets this off.
+target_compile_options(lockstep_test_support PUBLIC -Wno-dangling-else)
+lockstep_use_pch(lockstep_test_support)

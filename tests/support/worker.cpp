@@ -1,0 +1,101 @@
+// A rank's side of the harness.
+
+#include <ATen/Parallel.h>
+#include <c10/util/env.h>
+#include <gtest/gtest-spi.h>
+#include <sys/prctl.h>
+
+#include <csignal>
+#include <iomanip>
+#include <map>
+#include <sstream>
+
+#include "support/ranks.h"
+#include "support/wire.h"
+
+namespace lockstep::test {
+namespace {
+
+std::map<std::string, RankBody>& bodies() {
+  static std::map<std::string, RankBody> all;
+  return all;
+}
+
+std::string run_job(const std::string& job, int parent) {
+  std::istringstream words(job);
+  std::string name;
+  std::string folder;
+  int number = 0;
+  int size = 0;
+  int port = 0;
+  words >> name >> number >> size >> port >> std::quoted(folder);
+
+  using Reporter = testing::ScopedFakeTestPartResultReporter;
+  testing::TestPartResultArray results;
+  std::ostringstream failures;
+  {
+    const Reporter reporter(Reporter::INTERCEPT_ALL_THREADS, &results);
+    at::set_num_threads(1);
+    Rank rank(number, size, port, folder, parent);
+    try {
+      const Scope leave([&] { rank.leave(); });
+      bodies().at(name)(rank);
+    } catch (const std::exception& error) {
+      ADD_FAILURE() << "uncaught exception: " << error.what();
+    }
+    for (int i = 0, shown = 0; i < results.size() && shown < 4; ++i) {
+      if (!results.GetTestPartResult(i).failed()) continue;
+      failures << results.GetTestPartResult(i) << '\n';
+      ++shown;
+    }
+    if (failures.tellp() > 0) failures << "its log:\n" << rank.log();
+  }
+  return failures.tellp() > 0 ? failures.str() : kPassed;
+}
+
+}  // namespace
+
+c10::Device test_device() {
+  return c10::utils::get_env("LOCKSTEP_TEST_DEVICE") == "cuda" ? c10::Device(c10::kCUDA, 0)
+                                                               : c10::Device(c10::kCPU);
+}
+
+bool register_body(const std::string& name, RankBody body) noexcept {
+  return bodies().emplace(name, body).second;
+}
+
+Rank::Rank(int of_number, int of_size, int port, std::filesystem::path shared_folder, int parent)
+    : number(of_number), size(of_size), folder(std::move(shared_folder)), parent_(parent) {
+  options = {.rank = number, .size = size, .local_rank = number, .port = port};
+  options.device = test_device();
+  options.limits.rendezvous = Seconds(60);
+  options.log = [this](const std::string& line) {
+    const std::lock_guard lock(mutex_);
+    log_ += line + "\n";
+  };
+}
+
+World& Rank::world() {
+  if (!world_) world_ = std::make_unique<World>(options);
+  return *world_;
+}
+
+std::string Rank::log() const {
+  const std::lock_guard lock(mutex_);
+  return log_;
+}
+
+void Rank::die(int signal) const {
+  send_packet(parent_, kDying);
+  while (true) static_cast<void>(std::raise(signal));
+}
+
+int serve_jobs(int fd) {
+  prctl(PR_SET_PDEATHSIG, SIGKILL);
+  // The tolerances are for fp32.
+  at::globalContext().setAllowTF32CuDNN(false);
+  while (const auto job = receive_packet(fd)) send_packet(fd, run_job(*job, fd));
+  return 0;
+}
+
+}  // namespace lockstep::test
