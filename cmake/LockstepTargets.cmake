@@ -25,6 +25,9 @@ if(PROJECT_IS_TOP_LEVEL)
   if(LOCKSTEP_HAVE_MOLD)
     add_link_options(-fuse-ld=mold)
   endif()
+else()
+  # A parent that names no build type would otherwise get unoptimised kernels.
+  add_compile_options($<$<CONFIG:>:-O2>)
 endif()
 
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wshadow>")
