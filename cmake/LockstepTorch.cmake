@@ -61,10 +61,12 @@ function(lockstep_import_torch)
   target_compile_features(lockstep::torch INTERFACE cxx_std_20)
   target_link_libraries(lockstep::torch INTERFACE
     "${root}/lib/libtorch_cpu.so" "${root}/lib/libc10.so" ${CMAKE_THREAD_LIBS_INIT})
-  # conda-forge's builds need their own, newer C++ library.
-  if(EXISTS "${root}/lib/libstdc++.so.6")
-    target_link_libraries(lockstep::torch INTERFACE "${root}/lib/libstdc++.so.6")
-  endif()
+  # conda-forge's builds need their own, newer C++ library, and their iconv.h hides the system's.
+  foreach(library libstdc++.so.6 libiconv.so)
+    if(EXISTS "${root}/lib/${library}")
+      target_link_libraries(lockstep::torch INTERFACE "${root}/lib/${library}")
+    endif()
+  endforeach()
 
   # at::parallel_for is serial without -fopenmp, and a second OpenMP runtime would ignore
   # at::set_num_threads, so LibTorch's own is linked where it ships one.
