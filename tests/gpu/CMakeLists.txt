@@ -1,0 +1,6 @@
+# Run with LOCKSTEP_TEST_DEVICE=cuda. Without it, those that need a GPU skip.
+lockstep_add_test(gpu SOURCES launches_test.cpp LIBRARIES lockstep::plugin lockstep_test_support)
+if(LOCKSTEP_CUDA)
+  target_sources(gpu_tests PRIVATE streams_test.cpp)
+  target_link_libraries(gpu_tests PRIVATE lockstep::cuda)
+endif()
