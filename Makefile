@@ -3,12 +3,14 @@
 #   CMAKE_ARGS="-DLOCKSTEP_CUDA=OFF"      pass options to CMake
 #   PREFIX=~/.local                       install there
 #   FOLDERS="amp tests/amp"               lint only these
+#   PYTHON=python3 BENCH_ARGS="--help"    the PyTorch to race, and options for benchmarks/run.py
 BUILD ?= build
 JOBS ?= $(shell nproc)
+PYTHON ?= $(shell sh cmake/setup.sh python)
 SETUP = BUILD="$(BUILD)" sh cmake/setup.sh
 BUILD_TARGETS = cmake --build "$(BUILD)" --parallel $(JOBS)
 
-.PHONY: all demo test install lint clean
+.PHONY: all demo test bench install lint clean
 .NOTPARALLEL:
 
 all:
@@ -22,6 +24,12 @@ test:
 	@$(SETUP) test
 	@$(BUILD_TARGETS)
 	@cd "$(BUILD)" && ctest --output-on-failure --no-tests=error
+
+bench:
+	@$(SETUP) test
+	@command -v "$(PYTHON)" >/dev/null || { echo "lockstep: set PYTHON to one with torch"; exit 2; }
+	@$(BUILD_TARGETS) --target lockstep-bench-passes lockstep-bench-worker
+	@"$(PYTHON)" benchmarks/run.py --bin "$(BUILD)/bin" --out "$(BUILD)/bench" $(BENCH_ARGS)
 
 install: all
 	@cmake --install "$(BUILD)" $(if $(PREFIX),--prefix "$(PREFIX)")

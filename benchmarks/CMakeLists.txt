@@ -8,3 +8,18 @@ add_executable(lockstep-bench-passes passes_benchmark.cpp)
 target_link_libraries(lockstep-bench-passes
   PRIVATE lockstep::kernels lockstep::reference_models benchmark::benchmark_main)
 lockstep_use_pch(lockstep-bench-passes)
+
+find_package(nlohmann_json 3.9 REQUIRED)
+add_executable(lockstep-bench-worker
+  worker/main.cpp worker/step.cpp worker/stock_step.cpp worker/streams.cpp worker/tail.cpp)
+target_include_directories(lockstep-bench-worker
+  PRIVATE . "${PROJECT_SOURCE_DIR}/ddp/src/backend/gloo_declarations")
+target_link_libraries(lockstep-bench-worker
+  PRIVATE lockstep::plugin lockstep::reference_models nlohmann_json::nlohmann_json)
+lockstep_use_pch(lockstep-bench-worker)
+set(backends USE_C10D_GLOO)
+if(LOCKSTEP_CUDA)
+  list(APPEND backends USE_C10D_NCCL)
+  target_link_libraries(lockstep-bench-worker PRIVATE lockstep::cuda)
+endif()
+set_source_files_properties(worker/stock_step.cpp PROPERTIES COMPILE_DEFINITIONS "${backends}")

@@ -105,7 +105,7 @@ void libtorch_fused(benchmark::State& state, at::ScalarType dtype) {
 }
 
 void in_milliseconds(benchmark::internal::Benchmark* timed) {
-  timed->Unit(benchmark::kMillisecond)->UseRealTime()->MinTime(1);
+  timed->Unit(benchmark::kMillisecond)->UseRealTime();
 }
 
 BENCHMARK_CAPTURE(two_passes, fp32, at::kFloat)->Apply(in_milliseconds);

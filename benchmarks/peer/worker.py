@@ -1,0 +1,123 @@
+"""PyTorch's side of the benchmarks. It speaks the protocol in ../contenders.py."""
+
+import json
+import os
+import resource
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from flowavenet import Config, FloWaveNet
+
+Job = dict[str, Any]
+Sampler = Callable[[], dict[str, float]]
+
+
+def now(device: torch.device) -> float:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    return time.perf_counter()
+
+
+def make_batch(job: Job, frames: int, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
+    audio = 0.1 * torch.randn(job.get("batch", 1), 1, frames * 256, device=device)
+    return audio, torch.rand(audio.size(0), 80, frames, device=device)
+
+
+def tail(job: Job, device: torch.device) -> Sampler:
+    model = FloWaveNet(Config(**job["model"])).to(device)
+    model(*make_batch({}, 2, device)).backward()
+    used = [p for p in model.parameters() if p.grad is not None]
+    optimizer = torch.optim.Adam(model.parameters(), job["lr"], fused=True)
+    scaler = torch.amp.GradScaler(device.type)
+    scaler.scale(torch.ones((), device=device))
+
+    # Gradients keep their memory from step to step, as bucket views do. Clearing frees nothing.
+    grads = [p.grad for p in used]
+    weights = [p.detach().bfloat16() for p in used] if job["half"] else []
+    produced = [torch.empty_like(weight) for weight in weights] or grads
+    values = [torch.randn_like(grad) * 64 for grad in produced]
+
+    @torch.no_grad()
+    def sample() -> dict[str, float]:
+        torch._foreach_copy_(produced, values)
+        for parameter, grad in zip(used, grads, strict=True):
+            parameter.grad = grad
+        start = now(device)
+        if weights:
+            torch._foreach_copy_(grads, produced)
+        scaler.unscale_(optimizer)
+        torch.nn.utils.clip_grad_norm_(used, 1.0, foreach=True)
+        scaler.step(optimizer)
+        scaler.update()
+        if weights:
+            torch._foreach_copy_(weights, used)
+        optimizer.zero_grad()
+        return {"seconds": now(device) - start, "elements": sum(p.numel() for p in used)}
+
+    return sample
+
+
+def step(job: Job, device: torch.device) -> Sampler:
+    rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    backend = "nccl" if device.type == "cuda" else "gloo"
+    dist.init_process_group(backend, f"file://{job['store']}", rank=rank, world_size=size)
+    torch.manual_seed(rank)
+    model = torch.nn.parallel.DistributedDataParallel(
+        FloWaveNet(Config(**job["model"])).to(device),
+        find_unused_parameters=True,
+        gradient_as_bucket_view=True,
+    )
+    parameters = list(model.parameters())
+    optimizer = torch.optim.Adam(parameters, job["lr"], fused=True)
+    batch = make_batch(job, job["frames"], device)
+
+    # Neither fp32 nor bf16 needs a GradScaler, and PyTorch is faster without one.
+    def sample() -> dict[str, float]:
+        dist.barrier()
+        start = now(device)
+        with torch.autocast(device.type, torch.bfloat16, enabled=job["half"]):
+            loss = model(*batch)
+        forward_end = time.perf_counter()
+        loss.backward()
+        backward_end = time.perf_counter()
+        norm = torch.nn.utils.clip_grad_norm_(parameters, 1.0, foreach=True)
+        optimizer.step()
+        optimizer.zero_grad()
+        end = now(device)
+        if not norm.isfinite():
+            sys.exit("the gradient is not finite, so this step's time means nothing")
+        return {
+            "seconds": end - start,
+            "forward": forward_end - start,
+            "backward": backward_end - forward_end,
+            "tail": end - backward_end,
+        }
+
+    return sample
+
+
+def peak_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+
+
+def main() -> None:
+    job = json.loads(sys.argv[1])
+    device = torch.device(job["device"])
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+        torch.backends.cudnn.benchmark = True
+    sample = {"tail": tail, "step": step}[job["workload"]](job, device)
+    for _ in sys.stdin:
+        print(json.dumps(sample() | {"peak_bytes": peak_bytes(device)}), flush=True)
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()

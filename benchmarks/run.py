@@ -1,0 +1,238 @@
+"""Times Lockstep beside PyTorch and stock LibTorch, and writes summary.json and summary.md."""
+
+import argparse
+import json
+import os
+import platform
+import subprocess
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from contenders import Contender, Sample, Samples, WorkerError, interleave, ratio, spread
+from report import as_markdown
+
+HERE = Path(__file__).resolve().parent
+Results = dict[str, dict[str, Any]]
+
+SMALL = {"blocks": 4, "flows": 2, "layers": 2, "split_every": 4, "width": 64}
+PAPER = {"blocks": 8, "flows": 6, "layers": 2, "split_every": 4, "width": 256}
+NARROW = PAPER | {"width": 32}
+TOY = SMALL | {"blocks": 2, "width": 8}
+
+# Pass 1 reads a gradient. Pass 2 reads it again, and reads and writes a weight and two moments.
+FP32_BYTES_PER_ELEMENT = 4 + 4 + 2 * 3 * 4
+
+CHECK_SKIPPED = 77
+
+TARGETS = {
+    "cpu": {
+        "tail_paper_fp32": 1.6,
+        "tail_paper_o2": 2,
+        "tail_narrow_fp32": 3,
+        "tail_bandwidth_fraction": 0.85,
+        "step_small_fp32": 1.25,
+        "step_small_half": 1.35,
+        "step_paper_fp32": 1.15,
+        "step_paper_half": 1.3,
+        "overlap_fraction": 0.85,
+    },
+    "cuda": {
+        "tail_paper_fp32": 3,
+        "tail_paper_o2": 3,
+        "tail_bandwidth_fraction": 0.85,
+        "step_paper_fp32": 1.5,
+        "step_paper_half": 1.5,
+    },
+}
+
+
+@dataclass(frozen=True)
+class Bench:
+    programs: Path
+    device: str
+    ranks: int
+    smoke: bool
+
+    def contender(self, side: str, workload: str, ranks: int = 1, **settings: Any) -> Contender:
+        job = {"side": side, "workload": workload, "device": self.device, "lr": 1e-4} | settings
+        if self.smoke:
+            job |= {"model": TOY, "frames": 2, "elements": 1 << 16}
+        peer = [sys.executable, str(HERE / "peer" / "worker.py")]
+        return Contender(
+            peer if side == "pytorch" else [str(self.programs / "lockstep-bench-worker")],
+            job,
+            ranks,
+        )
+
+    def race(self, contenders: dict[str, Contender], rounds: int, warm_up: int = 12) -> Samples:
+        """The default warm-up passes the checks that the plugin makes in its first ten steps."""
+        return interleave(contenders, *((2, 1) if self.smoke else (rounds, warm_up)))
+
+
+def column(samples: list[Sample], key: str) -> dict[str, float]:
+    return spread([sample[key] for sample in samples])
+
+
+def speed_up(samples: Samples, peer: str) -> dict[str, Any]:
+    sides = {
+        side: {key: column(samples[side], key) for key in samples[side][0]}
+        for side in ("lockstep", peer)
+    }
+    rounds = len(samples[peer])
+    return ratio(samples[peer], samples["lockstep"]) | {"rounds": rounds, "sides": sides}
+
+
+def tail(key: str, model: dict[str, int], half: bool, bench: Bench) -> Results:
+    sides = ["lockstep", "pytorch"] + ([] if half else ["libtorch"])
+    contenders = {side: bench.contender(side, "tail", model=model, half=half) for side in sides}
+    if key == "tail_paper_fp32":
+        contenders["memory"] = bench.contender("lockstep", "bandwidth", elements=1 << 28)
+    samples = bench.race(contenders, 11 if model is PAPER else 41)
+    if len({samples[side][0]["elements"] for side in sides}) != 1:
+        raise WorkerError(f"the contenders in {key} update different numbers of elements")
+
+    results = {key: speed_up(samples, "pytorch")}
+    if not half:
+        results[f"{key}_vs_libtorch"] = speed_up(samples, "libtorch")
+    if "memory" in samples:
+        reached = [
+            FP32_BYTES_PER_ELEMENT * s["elements"] / s["seconds"] for s in samples["lockstep"]
+        ]
+        streams = {name: column(samples["memory"], name) for name in ("copy", "scale", "add")}
+        fastest = max(streams, key=lambda name: streams[name]["value"])
+        fractions = [a / s[fastest] for a, s in zip(reached, samples["memory"], strict=True)]
+        rates = streams | {"lockstep": spread(reached)}
+        results["tail_bandwidth_fraction"] = spread(fractions) | {"bytes_per_second": rates}
+    return results
+
+
+def step(key: str, model: dict[str, int], frames: int, half: bool, bench: Bench) -> Results:
+    slow = model is PAPER and bench.device == "cpu"
+    results: Results = {}
+    # Three contenders at once would not fit in memory at the larger size.
+    for peers in [["pytorch"], ["libtorch"]] if slow else [["pytorch", "libtorch"]]:
+        contenders = {
+            side: bench.contender(side, "step", bench.ranks, model=model, frames=frames, half=half)
+            for side in ["lockstep", *peers]
+        }
+        samples = bench.race(contenders, 3, warm_up=2) if slow else bench.race(contenders, 21)
+        for peer in peers:
+            results[key if peer == "pytorch" else f"{key}_vs_libtorch"] = speed_up(samples, peer)
+        if key == "step_paper_fp32" and "pytorch" in peers and bench.ranks > 1:
+            results["overlap_fraction"] = column(samples["lockstep"], "overlap")
+    return results
+
+
+def overheads(bench: Bench) -> Results:
+    def tensors(count: int) -> Contender:
+        return bench.contender("lockstep", "bookkeeping", bench.ranks, tensors=count)
+
+    few = 23 if bench.smoke else 2307
+    samples = bench.race({"one": tensors(1), "few": tensors(few), "many": tensors(10 * few)}, 21)
+    sums = bench.race({"paper": bench.contender("lockstep", "checksums", model=PAPER)}, 7, 1)
+    times = {name: column(samples[name], "seconds") for name in ("few", "many")}
+    return {
+        "control_seconds": column(samples["one"], "seconds"),
+        "checksum_paper_seconds": column(sums["paper"], "seconds"),
+        "tensors_tenfold_time": ratio(samples["many"], samples["few"]) | {"seconds": times},
+    }
+
+
+def passes(bench: Bench) -> Results:
+    """The kernels alone, under Google Benchmark, which shuffles the repetitions."""
+    command = [
+        str(bench.programs / "lockstep-bench-passes"),
+        "--benchmark_format=json",
+        f"--benchmark_repetitions={1 if bench.smoke else 3}",
+        "--benchmark_enable_random_interleaving",
+    ]
+    output = subprocess.check_output(command, env=os.environ | {"OMP_NUM_THREADS": "1"})
+    runs = [run for run in json.loads(output)["benchmarks"] if run["run_type"] == "iteration"]
+
+    def times(name: str) -> list[Sample]:
+        return [{"seconds": r["real_time"] / 1e3} for r in runs if r["name"].startswith(name)]
+
+    return {
+        f"passes_{dtype}": speed_up(
+            {"lockstep": times(f"two_passes/{dtype}"), "fused": times(f"libtorch_fused/{dtype}")},
+            "fused",
+        )
+        for dtype in ("fp32", "bf16", "fp16")
+    }
+
+
+SUITES: dict[str, Callable[[Bench], Results]] = {
+    "tail_paper_fp32": partial(tail, "tail_paper_fp32", PAPER, False),
+    "tail_paper_o2": partial(tail, "tail_paper_o2", PAPER, True),
+    "tail_narrow_fp32": partial(tail, "tail_narrow_fp32", NARROW, False),
+    "step_small_fp32": partial(step, "step_small_fp32", SMALL, 16, False),
+    "step_small_half": partial(step, "step_small_half", SMALL, 16, True),
+    "step_paper_fp32": partial(step, "step_paper_fp32", PAPER, 62, False),
+    "step_paper_half": partial(step, "step_paper_half", PAPER, 62, True),
+    "overheads": overheads,
+    "passes": passes,
+}
+
+
+def describe_machine() -> dict[str, Any]:
+    script = (
+        "import json, torch; print(json.dumps({'torch': torch.__version__, 'gpus':"
+        " [torch.cuda.get_device_name(i) for i in range(torch.cuda.device_count())]}))"
+    )
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    names = [line.split(":")[1].strip() for line in lines if line.startswith("model name")]
+    return json.loads(subprocess.check_output([sys.executable, "-c", script])) | {
+        "cpu": names[0] if names else platform.machine(),
+        "cores": len(os.sched_getaffinity(0)),
+        "load_at_start": os.getloadavg()[0],
+    }
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--bin", type=Path, required=True, help="the folder of the built programs")
+    parser.add_argument("--out", type=Path, required=True, help="the folder to write to")
+    parser.add_argument("--device", choices=list(TARGETS), help="default: cuda if there is a GPU")
+    parser.add_argument("--only", nargs="+", choices=list(SUITES), default=list(SUITES))
+    parser.add_argument("--smoke", action="store_true", help="toy sizes, to test the benchmarks")
+    arguments = parser.parse_args()
+
+    machine = describe_machine()
+    device = arguments.device or ("cuda" if machine["gpus"] else "cpu")
+    if device == "cuda" and not machine["gpus"]:
+        parser.error("PyTorch finds no GPU; pass --device cpu")
+    if not arguments.smoke:
+        check = subprocess.run([sys.executable, "-Wignore", str(HERE / "peer" / "check.py")])
+        if check.returncode not in (0, CHECK_SKIPPED):
+            sys.exit("bench: the PyTorch model is wrong, so it is no peer")
+    # Ranks that shared a GPU would time each other.
+    ranks = min(2, len(machine["gpus"])) if device == "cuda" else 2
+    bench = Bench(arguments.bin.resolve(), device, ranks, arguments.smoke)
+    summary: Results = {"run": machine | {"device": device, "ranks": ranks, "smoke": bench.smoke}}
+    targets = {} if bench.smoke else TARGETS[device]
+
+    arguments.out.mkdir(parents=True, exist_ok=True)
+    failed = []
+    for name in arguments.only:
+        print(f"bench: {name}", file=sys.stderr, flush=True)
+        try:
+            for key, result in SUITES[name](bench).items():
+                summary[key] = result | ({"target": targets[key]} if key in targets else {})
+        except (WorkerError, OSError, subprocess.SubprocessError) as error:
+            print(f"bench: {name} failed: {error}", file=sys.stderr)
+            failed.append(name)
+        # Written as it grows, so that a run cut short keeps what it has.
+        (arguments.out / "summary.json").write_text(json.dumps(summary, indent=2) + "\n")
+        (arguments.out / "summary.md").write_text(as_markdown(summary))
+    print(as_markdown(summary))
+    if failed:
+        print(f"bench: no result for {', '.join(failed)}", file=sys.stderr)
+    return 1 if failed else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,97 @@
+// The C++ side of the benchmarks. It speaks the protocol in ../contenders.py.
+
+#include <ATen/DeviceAccelerator.h>
+#include <sys/resource.h>
+#include <torch/cuda.h>
+
+#include <chrono>
+#include <iostream>
+#include <nlohmann/json.hpp>
+
+#include "worker/workload.h"
+
+namespace lockstep::benchmarks {
+
+double now(c10::Device device) {
+  if (device.is_cuda()) torch::cuda::synchronize(device.index());
+  return Seconds(std::chrono::steady_clock::now().time_since_epoch()).count();
+}
+
+World make_world(const Job& job) {
+  auto options = WorldOptions::from_env();
+  options.device = job.device;
+  options.log = [](const std::string& /*line*/) {};
+  return World(options);
+}
+
+std::unique_ptr<reference_models::FloWaveNet> make_model(const Job& job) {
+  auto model = std::make_unique<reference_models::FloWaveNet>(job.model);
+  model->mark_initialized();
+  model->to(job.device);
+  return model;
+}
+
+namespace {
+
+std::unique_ptr<Workload> make_workload(const nlohmann::json& settings) {
+  Job job{.device = c10::Device(settings.at("device").get<std::string>()),
+          .stock = settings.at("side") == "libtorch",
+          .half = settings.value("half", false),
+          .lr = settings.at("lr"),
+          .frames = settings.value("frames", 0L),
+          .tensors = settings.value("tensors", 0L),
+          .elements = settings.value("elements", 0L),
+          .store = settings.value("store", "")};
+  if (settings.contains("model")) {
+    const auto& model = settings["model"];
+    job.model = {.flows = model.at("flows"),
+                 .layers = model.at("layers"),
+                 .width = model.at("width"),
+                 .blocks = model.at("blocks"),
+                 .split_every = model.at("split_every")};
+  }
+  const std::map<std::string, decltype(&make_tail)> makers{
+      {"tail", make_tail},
+      {"step", job.stock ? make_stock_step : make_step},
+      {"bookkeeping", make_bookkeeping},
+      {"bandwidth", make_bandwidth},
+      {"checksums", make_checksums}};
+  return makers.at(settings.at("workload"))(job);
+}
+
+double peak_bytes(c10::Device device) {
+  if (device.is_cuda()) {
+    return static_cast<double>(
+        at::accelerator::getDeviceStats(device.index()).allocated_bytes[0].peak);
+  }
+  rusage usage{};
+  getrusage(RUSAGE_SELF, &usage);
+  return static_cast<double>(usage.ru_maxrss) * 1024;
+}
+
+void serve(const nlohmann::json& settings) {
+  const c10::Device device(settings.at("device").get<std::string>());
+  const auto workload = make_workload(settings);
+  for (std::string request; std::getline(std::cin, request);) {
+    Sample sample = workload->sample();
+    sample["peak_bytes"] = peak_bytes(device);
+    std::cout << nlohmann::json(sample) << std::endl;
+  }
+}
+
+}  // namespace
+}  // namespace lockstep::benchmarks
+
+int main(int argc, char** argv) {
+  if (argc != 2) {
+    std::cerr
+        << "lockstep-bench-worker takes one job as JSON. Run `make bench`, which starts it.\n";
+    return 2;
+  }
+  try {
+    lockstep::benchmarks::serve(nlohmann::json::parse(argv[1]));
+  } catch (const std::exception& error) {
+    std::cerr << "lockstep-bench-worker: " << error.what() << '\n';
+    return 1;
+  }
+}

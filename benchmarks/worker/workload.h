@@ -1,0 +1,56 @@
+#pragma once
+
+#include <lockstep/ddp/world.h>
+#include <lockstep/reference_models/flowavenet.h>
+
+#include <map>
+#include <memory>
+#include <string>
+
+namespace lockstep::benchmarks {
+
+/// What run.py asks of this process. Each workload reads the members that concern it.
+struct Job {
+  c10::Device device = at::kCPU;
+  /// Stock LibTorch rather than Lockstep.
+  bool stock = false;
+  reference_models::ModelConfig model{};
+  bool half = false;
+  double lr = 0;
+  std::int64_t frames = 0;
+  std::int64_t tensors = 0;
+  std::int64_t elements = 0;
+  /// A file through which the ranks of stock LibTorch meet.
+  std::string store{};
+};
+
+/// Has `seconds`, and whatever else the workload reports.
+using Sample = std::map<std::string, double>;
+
+class Workload {
+ public:
+  virtual ~Workload() = default;
+  virtual Sample sample() = 0;
+};
+
+/// From gradients to new weights, on one rank.
+std::unique_ptr<Workload> make_tail(const Job& job);
+/// A whole training step.
+std::unique_ptr<Workload> make_step(const Job& job);
+std::unique_ptr<Workload> make_stock_step(const Job& job);
+/// Backward and step on `tensors` tiny parameters, where arithmetic costs nothing.
+std::unique_ptr<Workload> make_bookkeeping(const Job& job);
+/// The bytes a second of LibTorch's simplest loops, over `elements` floats.
+std::unique_ptr<Workload> make_bandwidth(const Job& job);
+/// The checksums that compare replicas.
+std::unique_ptr<Workload> make_checksums(const Job& job);
+
+/// The time in seconds, after waiting for `device`.
+double now(c10::Device device = at::kCPU);
+
+World make_world(const Job& job);
+
+/// On the job's device. ActNorm stays the identity, as in the PyTorch peer.
+std::unique_ptr<reference_models::FloWaveNet> make_model(const Job& job);
+
+}  // namespace lockstep::benchmarks
