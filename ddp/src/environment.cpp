@@ -71,10 +71,9 @@ void read_torch_variables(WorldOptions& options) {
     options.local_rank = options.rank;
   }
   if (variable("TORCHELASTIC_USE_AGENT_STORE") == "True") {
-    // The agent's store outlives restarts, and a change of membership does not count as one.
-    options.launcher_store_key = "lockstep/" + variable("TORCHELASTIC_RUN_ID").value_or("") + "/" +
-                                 variable("TORCHELASTIC_RESTART_COUNT").value_or("0") + "/" +
-                                 std::to_string(options.size);
+    // The agents of one job can disagree on the restart count, so it is not part of the key. Rank 0
+    // overwrites its last port, and a rank that finds the old one closed looks again.
+    options.launcher_store_key = "lockstep/" + variable("TORCHELASTIC_RUN_ID").value_or("");
   }
 }
 

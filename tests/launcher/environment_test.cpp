@@ -51,13 +51,13 @@ TEST(Environment, TheInnermostLauncherDecides) {
             "1/2 local 1 at localhost");
 }
 
-TEST(Environment, EachRestartUnderTorchrunHasItsOwnKey) {
+TEST(Environment, TorchrunsAgentsShareAKeyWhateverTheirRestartCounts) {
   const auto key = [](const std::string& more) {
     return options_under(kTorchrun + more).launcher_store_key;
   };
   const std::string agent = "TORCHELASTIC_USE_AGENT_STORE=True TORCHELASTIC_RESTART_COUNT=";
   EXPECT_FALSE(key("TORCHELASTIC_USE_AGENT_STORE=False"));
-  EXPECT_NE(key(agent + "0").value(), key(agent + "1").value());
+  EXPECT_EQ(key(agent + "0").value(), key(agent + "1").value());
 }
 
 TEST(Environment, SlurmMeetsOnTheStepsFirstHost) {
