@@ -1,0 +1,157 @@
+// Real training under real launchers. Those that listen on every interface get a private network.
+#include "trainer/runs.h"
+
+namespace lockstep::shell_test {
+namespace {
+
+using ::testing::AllOf;
+using ::testing::Contains;
+using ::testing::Each;
+using ::testing::HasSubstr;
+using ::testing::SizeIs;
+using OneMachine = WithTrainer;
+
+TEST_F(OneMachine, F5AKilledRankIsNamedFirst) {
+  for (const std::string rank : {"0", "2"}) {
+    const Transcript result =
+        run("lockstep-run -n 3 test_trainer fault=kill fault_step=2 fault_rank=" + rank);
+    EXPECT_EQ(result.status, 1);
+    const auto lines = lines_in(result.err);
+    EXPECT_THAT(lines.at(0),
+                AllOf(HasSubstr("rank " + rank + " was killed by SIGKILL"), HasSubstr("memory")));
+    EXPECT_THAT(lines, Contains(AllOf(HasSubstr("error: "), HasSubstr(" rank " + rank))));
+  }
+}
+
+TEST_F(OneMachine, F6AFrozenRankIsNamedAndEnded) {
+  const Transcript result = run(R"sh(
+    LOCKSTEP_HEARTBEAT_SECONDS=3 lockstep-run -n 2 --grace 1 \
+      test_trainer fault=freeze fault_step=2 fault_rank=1)sh");
+  EXPECT_EQ(result.status, 1);
+  EXPECT_THAT(result.err, HasSubstr("lockstep-run: rank 1 did not respond"));
+}
+
+TEST_F(OneMachine, F7AnExceptionIsShownFirst) {
+  for (const std::string rank : {"0", "2"}) {
+    const Transcript result =
+        run("lockstep-run -n 3 test_trainer fault=throw fault_step=2 fault_rank=" + rank);
+    EXPECT_EQ(result.status, 1);
+    const size_t verdict = result.err.find("lockstep-run: rank " + rank + " exited with status 1");
+    ASSERT_NE(verdict, std::string::npos) << result.err;
+    EXPECT_THAT(lines_in(result.err.substr(0, verdict)),
+                AllOf(Each(::testing::StartsWith("[rank " + rank + "]")),
+                      Contains(HasSubstr("error: the data is on fire"))));
+  }
+}
+
+TEST_F(OneMachine, S11ARestartGoesOnFromTheCheckpoint) {
+  succeed(R"sh(
+    lockstep-run -n 3 --max-restarts 1 \
+      test_trainer save_every=3 fault=kill fault_rank=0 fault_step=8)sh");
+  expect_oracle_losses("run", step_range(7, 12, step_range(1, 8)));
+}
+
+class TwoHosts : public WithTrainer {
+ protected:
+  void SetUp() override {
+    WithTrainer::SetUp();
+    if (run("PATH=$PATH:/usr/sbin; ip -V").status != 0) GTEST_SKIP() << "iproute2 is not installed";
+    const Transcript probe = run(in_network("on alpha true"));
+    if (probe.status != 0) GTEST_SKIP() << "cannot make network namespaces here: " << probe.err;
+  }
+
+  // In `script`, `rank R HOST ARGS...` is one of three ranks, started as by hand.
+  std::string in_network(const std::string& script) const {
+    std::ofstream(folder / "inner") << R"sh(
+      set -e
+      export OMP_NUM_THREADS=1 OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1
+      rank() {
+        RANK=$1 WORLD_SIZE=3 MASTER_ADDR=alpha MASTER_PORT=29500 on $2 test_trainer "${@:3}"
+      }
+      torchrun() { on $1 "$LOCKSTEP_PYTHON" -m torch.distributed.run --no-python "${@:2}"; }
+      all_succeed() { for job in "$@"; do wait $job; done; }
+    )sh" << script << '\n';
+    return "export -f await; bash '" TWO_HOSTS "' inner";
+  }
+};
+
+TEST_F(TwoHosts, TrainAsOneProcessWould) {
+  succeed(in_network("rank 2 beta & a=$!; rank 1 alpha & b=$!; rank 0 alpha; all_succeed $a $b"));
+  expect_oracle_losses("run", step_range(1, 12));
+}
+
+TEST_F(TwoHosts, SlurmsEnvironmentIsEnough) {
+  succeed(in_network(R"sh(
+    export SLURM_JOB_ID=7 SLURM_STEP_ID=0 SLURM_STEP_NUM_TASKS=2 SLURM_STEP_NUM_NODES=2
+    export SLURM_STEP_NODELIST=10.1.0.[1-2] SLURM_LOCALID=0
+    SLURM_PROCID=1 on beta test_trainer &
+    SLURM_PROCID=0 on alpha test_trainer; wait $!)sh"));
+  expect_oracle_losses("run", step_range(1, 12));
+}
+
+TEST_F(TwoHosts, TheInterfaceChoosesGloosCable) {
+  succeed(in_network(R"sh(
+    export LOCKSTEP_INTERFACE=back
+    arguments='width=20000 steps=3'
+    rank 2 beta $arguments & a=$!; rank 1 beta $arguments & b=$!; rank 0 alpha $arguments
+    all_succeed $a $b
+    for link in front back; do on alpha awk "/$link:/ {print \$2}" /proc/net/dev >$link; done)sh"));
+  EXPECT_GT(std::stol(text_of("back")), 1'000'000);
+  EXPECT_LT(std::stol(text_of("front")), 100'000);
+}
+
+TEST_F(TwoHosts, LockstepRunListensOnLoopbackAlone) {
+  const Transcript result = succeed(in_network(R"sh(
+    LOCKSTEP_INTERFACE=front on alpha lockstep-run -n 2 test_trainer steps=1000000 >/dev/null &
+    await test -s run/log
+    on alpha ss -Hltun | awk '{print $5}'
+    kill $!; wait $!)sh"));
+  EXPECT_THAT(lines_in(result.out), AllOf(SizeIs(::testing::Gt(0)), Each(HasSubstr("127.0.0.1"))));
+}
+
+TEST_F(TwoHosts, F11ACutCableIsNamedOnBothSidesWithin30Seconds) {
+  const Transcript result = succeed(in_network(R"sh(
+    for r in 0 1; do rank $r alpha steps=1000000 2>rank$r & done
+    rank 2 beta steps=1000000 2>rank2 &
+    await test -s run/log
+    ip -n beta link set front down
+    SECONDS=0; wait; echo $SECONDS)sh"));
+  EXPECT_LT(std::stoi(result.out), 30);
+  for (const auto& [file, lost] : {std::pair{"rank0", "2"}, {"rank1", "2"}, {"rank2", "0"}}) {
+    EXPECT_THAT(text_of(file),
+                ::testing::ContainsRegex(std::string("error: [^\n]*ranks? ") + lost));
+  }
+}
+
+TEST_F(TwoHosts, S11TorchrunRestartsFromTheCheckpoint) {
+  if (!std::getenv("LOCKSTEP_PYTHON")) GTEST_SKIP() << "LOCKSTEP_PYTHON is not set";
+  succeed(in_network(R"sh(
+    torchrun alpha --standalone --nproc-per-node 2 --max-restarts 1 \
+      test_trainer save_every=3 fault=kill fault_rank=0 fault_step=8)sh"));
+  expect_oracle_losses("run", step_range(7, 12, step_range(1, 8)));
+}
+
+TEST_F(TwoHosts, TorchrunSpansThemAndRestartsBoth) {
+  if (!std::getenv("LOCKSTEP_PYTHON")) GTEST_SKIP() << "LOCKSTEP_PYTHON is not set";
+  succeed(in_network(R"sh(
+    both='--nnodes 2 --nproc-per-node 1 --max-restarts 3 --rdzv-backend c10d --rdzv-endpoint alpha'
+    trainer='test_trainer save_every=3 fault=kill fault_rank=0 fault_step=8'
+    # Beta's rank lingers, so its agent sees a change of membership, and counts no restart.
+    torchrun beta $both sh -c "$trainer || exec sleep 600" &
+    torchrun alpha $both $trainer; wait $!)sh"));
+  expect_oracle_losses("run", step_range(7, 12, step_range(1, 8)));
+}
+
+TEST_F(TwoHosts, MpirunOnOneAndOnBoth) {
+  if (run("mpirun --version | grep 'Open MPI'").status != 0) GTEST_SKIP() << "no Open MPI here";
+  const Transcript result = succeed(in_network(R"sh(
+    on alpha mpirun --oversubscribe -n 2 test_trainer out=one
+    on alpha mpirun --mca plm_rsh_agent remote-shell --bind-to none -n 3 -H alpha:1,beta:2 \
+      -x MASTER_ADDR=alpha test_trainer out=both)sh"));
+  EXPECT_THAT(result.out, AllOf(HasSubstr("rank 1 of 2"), HasSubstr("rank 2 of 3")));
+  expect_oracle_losses("one", step_range(1, 12));
+  expect_oracle_losses("both", step_range(1, 12));
+}
+
+}  // namespace
+}  // namespace lockstep::shell_test

@@ -1,0 +1,178 @@
+// Trains the task of task.h, and resumes where there is a checkpoint.
+//
+//   test_trainer KEY=VALUE... [then KEY=VALUE...]...
+//
+// Each group is one run, and inherits the settings before it. Into the folder `out` go checkpoints,
+// "log" with a line a step, and "raw.safetensors" with the parameters as the model holds them.
+#include <lockstep/lockstep.h>
+#include <lockstep/plugin/safetensors.h>
+#include <sys/resource.h>
+#include <torch/data/dataloader.h>
+#include <torch/data/datasets/base.h>
+
+#include <csignal>
+#include <fstream>
+#include <iomanip>
+#include <iostream>
+#include <thread>
+
+#include "task.h"
+
+namespace {
+
+using lockstep::samplers::DistributedSampler;
+
+struct Settings {
+  int64_t number(const std::string& key) const { return std::stoll(text.at(key)); }
+
+  std::map<std::string, std::string> text = {
+      {"out", "run"},       {"steps", "12"}, {"save_every", "0"}, {"level", "O0"},
+      {"half", "bf16"},     {"width", "7"},  {"noisy", "0"},      {"shard", "0"},
+      {"load", ""},         {"fault", ""},   {"fault_rank", "0"}, {"fault_step", "0"},
+      {"fault_starts", "1"}};
+};
+
+struct Examples : torch::data::datasets::Dataset<Examples, at::Tensor> {
+  explicit Examples(DistributedSampler given) : sampler(std::move(given)) {}
+  at::Tensor get(size_t item) override {
+    return lockstep::task::example(item, sampler.random(item));
+  }
+  std::optional<size_t> size() const override { return sampler.options().size; }
+  DistributedSampler sampler;
+};
+
+int restart_count() {
+  for (const char* name : {"LOCKSTEP_RESTART_COUNT", "TORCHELASTIC_RESTART_COUNT"}) {
+    if (const char* count = std::getenv(name)) return std::stoi(count);
+  }
+  return 0;
+}
+
+// Kills this process a little after it begins to write a checkpoint, later at each restart.
+void kill_while_saving(const std::filesystem::path& out) {
+  std::thread([out] {
+    for (;;) {
+      for (const auto& entry : std::filesystem::directory_iterator(out)) {
+        if (!entry.path().filename().string().starts_with(".lockstep-partial")) continue;
+        std::this_thread::sleep_for(std::chrono::microseconds(600 * restart_count()));
+        std::raise(SIGKILL);
+      }
+    }
+  }).detach();
+}
+
+void inject_fault(const Settings& settings, lockstep::Plugin& plugin) {
+  if (plugin.world().rank() != settings.number("fault_rank") ||
+      plugin.steps() != settings.number("fault_step") ||
+      restart_count() >= settings.number("fault_starts")) {
+    return;
+  }
+  const std::string& fault = settings.text.at("fault");
+  if (fault == "kill") std::raise(SIGKILL);
+  if (fault == "freeze") std::raise(SIGSTOP);
+  if (fault == "terminate") std::raise(SIGTERM);
+  if (fault == "throw") throw std::runtime_error("the data is on fire");
+  if (fault == "save_alone") plugin.save(settings.text.at("out"));
+  if (fault == "export_alone") plugin.export_weights("exported.safetensors");
+  if (fault == "kill_saving") kill_while_saving(settings.text.at("out"));
+  if (fault == "full_disk") {
+    std::signal(SIGXFSZ, SIG_IGN);
+    const rlimit limit{2000, 2000};
+    ::setrlimit(RLIMIT_FSIZE, &limit);
+  }
+}
+
+lockstep::PluginOptions plugin_options(const Settings& settings) {
+  lockstep::PluginOptions options{.opt_level = lockstep::parse_opt_level(settings.text.at("level")),
+                                  .shard_optimizer = settings.number("shard") != 0};
+  if (options.opt_level == lockstep::OptLevel::O0) return options;
+  options.half_dtype = settings.text.at("half") == "fp16" ? torch::kHalf : torch::kBFloat16;
+  // The scale then both grows and overflows within a few steps.
+  if (options.half_dtype == torch::kHalf) {
+    options.loss_scale = {.initial = 4096, .growth_factor = 4, .growth_interval = 3};
+  }
+  return options;
+}
+
+void restore(const Settings& settings, lockstep::Plugin& plugin) {
+  plugin.resume(settings.text.at("out"));
+  if (settings.text.at("load").empty()) return;
+  try {
+    plugin.load(settings.text.at("load"));
+  } catch (const lockstep::CheckpointError& error) {
+    std::cout << "refused: " + std::string(error.what()) + "\n" << std::flush;
+  }
+}
+
+void train(const lockstep::World& world, const Settings& settings) {
+  const std::filesystem::path out = settings.text.at("out");
+  std::filesystem::create_directories(out);
+  torch::manual_seed(world.rank());
+  lockstep::task::Learner learner(settings.number("width"), settings.number("noisy") != 0);
+  auto data = lockstep::task::kData;
+  data.rank = world.rank();
+  data.world_size = world.size();
+  DistributedSampler sampler(data);
+  const auto loader = torch::data::make_data_loader(Examples(sampler), sampler,
+                                                    torch::data::DataLoaderOptions().workers(2));
+  lockstep::Plugin plugin(world, learner.net, learner.optimizer, plugin_options(settings));
+  plugin.add_scheduler(learner.schedule);
+  plugin.add_sampler(sampler);
+  restore(settings, plugin);
+
+  const auto done = [&] {
+    return plugin.steps() >= settings.number("steps") || plugin.stop_requested();
+  };
+  while (!done()) {
+    for (auto& batch : sampler.batches(*loader)) {
+      const auto input = plugin.cast_input(torch::stack(batch.data.value()));
+      const auto loss = plugin.forward([&] { return learner.net.loss(input); });
+      plugin.backward(loss, {.samples = batch.samples});
+      const double mean = world.mean(loss.item<double>(), batch.samples);
+      const auto result = plugin.step();
+      if (world.is_main()) {
+        std::ofstream(out / "log", std::ios::app)
+            << result.step() << ' ' << std::setprecision(17) << mean << ' ' << result.loss_scale()
+            << (result.skipped() ? " skipped\n" : " applied\n");
+      }
+      inject_fault(settings, plugin);
+      const int64_t every = settings.number("save_every");
+      if (every > 0 && plugin.steps() % every == 0) plugin.save(out);
+      if (done()) break;
+    }
+  }
+
+  plugin.save(out);
+  if (world.is_main()) {
+    lockstep::StateDict raw;
+    for (const auto& one : learner.net.named_parameters()) raw.tensors[one.key()] = one.value();
+    lockstep::write_safetensors(out / "raw.safetensors", raw);
+  }
+  std::cout << "rank " + std::to_string(world.rank()) + " of " + std::to_string(world.size()) +
+                   " ended at step " + std::to_string(plugin.steps()) + "\n"
+            << std::flush;
+}
+
+}  // namespace
+
+int main(int argc, char** argv) {
+  try {
+    auto options = lockstep::WorldOptions::from_env();
+    options.device = torch::kCPU;
+    const lockstep::World world(options);
+    world.stop_on_signals();
+    Settings settings;
+    for (const std::string& word : std::vector<std::string>(argv + 1, argv + argc)) {
+      if (word == "then") {
+        train(world, settings);
+      } else {
+        settings.text.at(word.substr(0, word.find('='))) = word.substr(word.find('=') + 1);
+      }
+    }
+    train(world, settings);
+    return 0;
+  } catch (const std::exception& error) {
+    std::cerr << "error: " + std::string(error.what()) + "\n";
+    return 1;
+  }
+}
