@@ -1,4 +1,4 @@
-lockstep_add_module(kernels src/passes.cpp)
+lockstep_add_module(kernels src/flat_buffer.cpp src/passes.cpp)
 target_link_libraries(lockstep_kernels PRIVATE lockstep::openmp)
 
 # Units that compute. Contraction would round differently on processors with and without FMA.

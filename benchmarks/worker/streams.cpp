@@ -1,6 +1,7 @@
 // Workloads that only stream through memory.
 
 #include <ATen/Functions.h>
+#include <lockstep/kernels/detail/flat_buffer.h>
 #include <lockstep/kernels/detail/passes.h>
 
 #include "worker/workload.h"
@@ -8,10 +9,12 @@
 namespace lockstep::benchmarks {
 namespace {
 
+/// On the same kind of pages as the plugin's own buffers.
 class Bandwidth final : public Workload {
  public:
   explicit Bandwidth(const Job& job)
-      : a_(at::ones({job.elements}, job.device)), b_(at::ones_like(a_)) {}
+      : a_(kernels::flat_zeros(job.elements, job.device)),
+        b_(kernels::flat_zeros(job.elements, job.device).fill_(1)) {}
 
   Sample sample() override {
     const double start = now(a_.device());

@@ -2,6 +2,7 @@
 
 #include <ATen/Version.h>
 #include <gmock/gmock.h>
+#include <lockstep/kernels/detail/flat_buffer.h>
 #include <lockstep/kernels/error.h>
 #include <torch/cuda.h>
 
@@ -79,6 +80,13 @@ TEST(Passes, RefusesOtherDtypesDevicesAndStrides) {
   EXPECT_THAT([] { const Passes passes(at::kMeta); }, refuses("cpu or cuda"));
   const std::array tensors{at::ones({2, 3}).t(), at::ones({8}).slice(0, 0, 8, 2)};
   EXPECT_THAT([&] { checksums(tensors, at::kCPU); }, refuses("Tensor 1 needs to be dense"));
+}
+
+TEST(FlatZeros, AreZeroAtSizesAroundAHugePage) {
+  for (const std::int64_t size : {0, 5, 1 << 20, (3 << 20) + 1}) {
+    at::ones({size}, at::kHalf);  // leaves used memory for the allocator to hand out
+    EXPECT_TRUE(flat_zeros(size, at::kHalf).equal(at::zeros({size}, at::kHalf))) << size;
+  }
 }
 
 TEST(Gpu, ReachesPastTwoToTheThirtyOneElements) {
