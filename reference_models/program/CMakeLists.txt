@@ -7,17 +7,25 @@ endforeach()
 
 # Everything but main(), so that the tests can call it.
 add_library(lockstep_vocoder_program STATIC
-  arguments.cpp checks.cpp settings.cpp synthesis.cpp text.cpp verify.cpp weights.cpp
+  arguments.cpp checks.cpp saved_model.cpp settings.cpp
+  synthesis.cpp text.cpp verify.cpp weights.cpp
   data/audio_file.cpp data/clip_list.cpp data/corpus.cpp data/file_list.cpp
   data/generated_speech.cpp data/mel_source.cpp data/npy.cpp
-  output/chart.cpp output/console.cpp output/page.cpp output/tensorboard.cpp)
+  output/chart.cpp output/console.cpp output/page.cpp output/tensorboard.cpp
+  training/batches.cpp training/compare.cpp training/compare_report.cpp training/evaluation.cpp
+  training/replica.cpp training/run_folder.cpp training/run_log.cpp training/run_report.cpp
+  training/stock.cpp training/train.cpp)
 target_include_directories(lockstep_vocoder_program PUBLIC .)
 target_include_directories(lockstep_vocoder_program
   SYSTEM PUBLIC "${LOCKSTEP_sndfile_INCLUDE_DIR}" "${LOCKSTEP_soxr_INCLUDE_DIR}")
 target_compile_definitions(lockstep_vocoder_program
   PRIVATE LOCKSTEP_VOCODER_VERSION="${PROJECT_VERSION}")
 target_link_libraries(lockstep_vocoder_program
-  PUBLIC lockstep::reference_models lockstep_storage nlohmann_json::nlohmann_json
+  PUBLIC lockstep::reference_models lockstep::plugin nlohmann_json::nlohmann_json
          "${LOCKSTEP_sndfile_LIBRARY}"
   PRIVATE CLI11::CLI11 "${LOCKSTEP_soxr_LIBRARY}")
 lockstep_use_pch(lockstep_vocoder_program)
+
+add_executable(lockstep-vocoder main.cpp)
+target_link_libraries(lockstep-vocoder PRIVATE lockstep_vocoder_program lockstep::launch)
+lockstep_use_pch(lockstep-vocoder)

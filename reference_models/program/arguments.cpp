@@ -24,6 +24,7 @@ std::vector<CommandInfo> commands() {
   const OptionInfo config{"config", "FILE", "A JSON file of settings; options override it"};
   const auto checkpoint =
       required("checkpoint", "PATH", "A run's folder, one checkpoint, or a safetensors file");
+  const OptionInfo device{"device", "auto|cpu|cuda", "Where to run [auto]"};
   const OptionInfo best{"best", "", "Take the run's best checkpoint instead of its newest"};
   const OptionInfo average{"average", "", "Take the checkpoint's averaged weights"};
   std::vector<CommandInfo> all{
@@ -31,13 +32,15 @@ std::vector<CommandInfo> commands() {
        "Train a vocoder; under lockstep-run, on several ranks",
        {required("out", "DIR", "The run's folder"),
         config,
+        device,
         {"resume", "", "Go on from the newest checkpoint in --out, if there is one"},
         {"overwrite", "", "Delete the run in --out first"}}},
       {"compare",
        "Check training on several ranks against stock LibTorch in one process",
        {required("ranks", "N", "How many ranks to start"),
         {"out", "DIR", "Where to write comparison.html"},
-        config}},
+        config,
+        device}},
       {"verify", "Check a model against a file of reference values", {}},
       {"synthesize",
        "Turn a recording or a mel spectrogram into a WAV file",
@@ -47,7 +50,7 @@ std::vector<CommandInfo> commands() {
         {"temperature", "X", "Deviation of the noise [0.8; WaveGlow 0.6]"},
         {"seed", "N", "Seed of the noise [0]"},
         {"chunk-frames", "N", "Frames synthesised at once, which bounds the memory [256]"},
-        {"device", "auto|cpu|cuda", "Where to run [auto]"},
+        device,
         best,
         average}},
       {"export",
@@ -123,6 +126,14 @@ int64_t parse_integer(const std::string& name, const std::string& text, int64_t 
                      std::to_string(low) + " to " + std::to_string(high));
   }
   return static_cast<int64_t>(*value);
+}
+
+bool parse_flag(const std::string& name, const std::string& text) {
+  const std::string word = lowercase(trim(text));
+  if (word != "true" && word != "false") {
+    throw UsageError("--" + name + " is '" + text + "'; give true or false");
+  }
+  return word == "true";
 }
 
 double parse_real(const std::string& name, const std::string& text, double low, double high) {

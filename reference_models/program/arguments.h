@@ -36,6 +36,7 @@ std::optional<Arguments> parse_arguments(int argc, const char* const* argv);
 
 /// These throw UsageError, naming the option and its range.
 int64_t parse_integer(const std::string& name, const std::string& text, int64_t low, int64_t high);
+bool parse_flag(const std::string& name, const std::string& text);
 double parse_real(const std::string& name, const std::string& text, double low, double high);
 
 }  // namespace lockstep::vocoder

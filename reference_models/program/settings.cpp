@@ -41,11 +41,7 @@ struct FlagField {
   bool* value;
 
   void parse(const std::string& name, const std::string& text) const {
-    const std::string word = lowercase(trim(text));
-    if (word != "true" && word != "false") {
-      throw UsageError("--" + name + " is '" + text + "'; give true or false");
-    }
-    *value = word == "true";
+    *value = parse_flag(name, text);
   }
   static std::string placeholder() { return ""; }
 };
@@ -140,7 +136,7 @@ std::vector<Setting> setting_table(Settings& s) {
        "Examples in a step, over all ranks", kPreset},
       {"Training", "accumulate", IntegerField{&s.accumulate, 1, 65536},
        "Micro-batches into which a rank splits its share", kFree},
-      {"Training", "seed", IntegerField{&s.seed, 0, int64_t{1} << 52},
+      {"Training", "seed", IntegerField{&s.seed, 0, kMaxSeed},
        "Seed of the weights, the data order and the crops"},
       {"Training", "lr", RealField{&s.lr, 1e-12, 10}, "Adam's learning rate", kPreset},
       {"Training", "lr-decay-every", period(s.lr_decay_every),
@@ -152,8 +148,6 @@ std::vector<Setting> setting_table(Settings& s) {
       {"Training", "average-decay", RealField{&s.average_decay, 0, 0.999999},
        "Keep a moving average of the weights; 0 for none", kTrainOnly},
 
-      {"Precision", "device", ChoiceField{&s.device, {"auto", "cpu", "cuda"}},
-       "Where to run", kFree},
       {"Precision", "opt-level", ChoiceField{&s.opt_level, {"O0", "O1", "O2", "O3"}},
        "fp32; autocast; half weights with fp32 masters; all half", kFree},
       {"Precision", "dtype", ChoiceField{&s.dtype, {"auto", "bf16", "fp16"}},

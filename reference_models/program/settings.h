@@ -7,6 +7,7 @@
 
 namespace lockstep::vocoder {
 
+inline constexpr int64_t kMaxSeed = int64_t{1} << 52;
 /// How many steps `compare` takes unless told.
 inline constexpr int64_t kCompareSteps = 30;
 
@@ -32,15 +33,14 @@ struct Settings {
   double max_grad_norm = 1;
   double average_decay = 0;
 
-  std::string device = "auto";
-  std::string opt_level = "O1";
+  std::string opt_level = "O0";
   std::string dtype = "auto";
   bool shard_optimizer = false;
 
   int64_t save_every = 1000;
   int64_t keep = 3;
   int64_t validate_every = 500;
-  int64_t validation_frames = 512;
+  int64_t validation_frames = 256;
   int64_t sample_every = 1000;
   double temperature = 0.8;
 };

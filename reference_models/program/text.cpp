@@ -80,6 +80,16 @@ void write_file(const fs::path& path, std::string_view bytes) {
   fs::rename(partial, path);
 }
 
+bool prepare_folder(const fs::path& folder) {
+  std::error_code error;
+  const bool created = fs::create_directories(folder, error);
+  if (error || ::access(folder.c_str(), W_OK) != 0) {
+    throw UsageError("cannot write in " + folder.string() + ": " +
+                     (error ? error.message() : std::strerror(errno)) + "; give another --out");
+  }
+  return created;
+}
+
 std::string_view trim(std::string_view text) {
   for (size_t before = 0; before != text.size();) {
     before = text.size();

@@ -16,6 +16,10 @@ std::string read_text(const fs::path& path, const std::string& what, uintmax_t m
 /// Replaces `path` in one step, so that a kill leaves the old file or the new one.
 void write_file(const fs::path& path, std::string_view bytes);
 
+/// Creates the folder for `--out` if need be, and returns whether it did. Throws UsageError if it
+/// cannot be written in.
+bool prepare_folder(const fs::path& folder);
+
 /// Without surrounding white space, no-break spaces included.
 std::string_view trim(std::string_view text);
 std::string lowercase(std::string_view text);

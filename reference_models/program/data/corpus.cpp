@@ -104,7 +104,7 @@ void Corpus::split(const std::vector<int64_t>& lengths) {
     if (lengths[clip] == 0) continue;
     const uint64_t hash = stable_hash(fs::path(list_.names[clip]).stem().native());
     ranked.emplace_back(hash, clip);
-    fingerprint_ = Random(fingerprint_ ^ hash, lengths[clip]).bits();
+    fingerprint_ = Random(fingerprint_ ^ hash, lengths[clip])();
   }
   const int64_t usable = std::ssize(ranked);
   const int64_t skipped = std::ssize(lengths) - usable;
@@ -201,7 +201,21 @@ Example Corpus::training_example(size_t index, uint64_t random) const {
 }
 
 std::optional<Example> Corpus::held_out_example(size_t index, int64_t max_frames) const {
-  const auto audio = load(held_out_[index]);
+  return middle(held_out_[index], max_frames);
+}
+
+std::vector<std::string> Corpus::held_out_names() const {
+  std::vector<std::string> names;
+  for (const size_t clip : held_out_) names.push_back(list_.root / list_.names[clip]);
+  return names;
+}
+
+std::optional<Example> Corpus::showcase(int64_t max_frames) const {
+  return middle(showcase_clip(), max_frames);
+}
+
+std::optional<Example> Corpus::middle(size_t clip, int64_t max_frames) const {
+  const auto audio = load(clip);
   if (!audio) return std::nullopt;
   const int64_t frames = MelFeatures::frames_in(audio->numel());
   const int64_t count =

@@ -50,7 +50,7 @@ class Corpus {
 
   size_t training_size() const { return training_.size(); }
   size_t held_out_size() const { return held_out_.size(); }
-  std::string held_out_name(size_t index) const { return list_.names[held_out_[index]]; }
+  std::vector<std::string> held_out_names() const;
   std::string summary() const { return summary_; }
 
   /// Differs between corpora whose clips differ in name, order or length.
@@ -63,15 +63,21 @@ class Corpus {
   /// The middle of a held-out clip; nothing, after logging why, if it turns out to be unusable.
   std::optional<reference_models::Example> held_out_example(size_t index, int64_t max_frames) const;
 
+  /// The same of the clip that audio samples imitate: a held-out one, if there is any.
+  std::optional<reference_models::Example> showcase(int64_t max_frames) const;
+  std::string showcase_name() const { return list_.names[showcase_clip()]; }
+
   /// How many clips this process found unusable only on reading them.
   size_t late_skips() const;
 
  private:
   std::vector<int64_t> screen(const ScreeningTeam& team) const;
   void split(const std::vector<int64_t>& lengths);
+  size_t showcase_clip() const { return held_out_.empty() ? training_[0] : held_out_[0]; }
   void check_length(int64_t samples) const;
   at::Tensor decode(size_t clip) const;
   std::optional<at::Tensor> load(size_t clip) const;
+  std::optional<reference_models::Example> middle(size_t clip, int64_t max_frames) const;
   void log_skip(size_t clip, const std::string& reason) const;
 
   CorpusOptions options_;

@@ -80,25 +80,25 @@ class Voice {
 
 std::vector<float> generate_speech(int64_t index) {
   Random random(0, index);
-  const double pitch = random.uniform(90, 240);
-  const double tract_scale = random.uniform(0.9, 1.05) + pitch / 2000;
+  const double pitch = random.between(90, 240);
+  const double tract_scale = random.between(0.9, 1.05) + pitch / 2000;
   Articulation target{.formants = kVowels[0], .pitch = pitch};
   Voice voice(target, random);
 
   std::vector<float> samples;
-  const double length = random.uniform(1.6, 2.4) * kSpeechRate;
+  const double length = random.between(1.6, 2.4) * kSpeechRate;
   while (static_cast<double>(samples.size()) < length) {
     // A syllable is a fricative or a closure, and then a vowel.
     target.voicing = 0;
-    target.friction = random.below(3) == 0 ? 0 : random.uniform(0.02, 0.08);
-    target.friction_hertz = random.uniform(2500, 6500);
-    voice.utter(target, random.uniform(0.04, 0.12), samples);
+    target.friction = random.below(3) == 0 ? 0 : random.between(0.02, 0.08);
+    target.friction_hertz = random.between(2500, 6500);
+    voice.utter(target, random.between(0.04, 0.12), samples);
 
     target = {.formants = kVowels[random.below(kVowels.size())],
-              .pitch = pitch * random.uniform(0.8, 1.25),
-              .voicing = random.uniform(0.4, 1)};
+              .pitch = pitch * random.between(0.8, 1.25),
+              .voicing = random.between(0.4, 1)};
     for (double& formant : target.formants) formant *= tract_scale;
-    voice.utter(target, random.uniform(0.1, 0.28), samples);
+    voice.utter(target, random.between(0.1, 0.28), samples);
   }
   target.voicing = 0;
   voice.utter(target, 0.06, samples);

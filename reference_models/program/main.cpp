@@ -1,0 +1,227 @@
+#include <lockstep/ddp/launch.h>
+#include <torch/cuda.h>
+
+#include "saved_model.h"
+#include "synthesis.h"
+#include "training/batches.h"
+#include "training/compare.h"
+#include "training/train.h"
+#include "verify.h"
+
+namespace lockstep::vocoder {
+namespace {
+
+enum ExitStatus : uint8_t { kSuccess = 0, kFailure = 1, kBadInput = 2 };
+
+int complain(Console& console, const std::string& message, ExitStatus status) {
+  console.warn("lockstep-vocoder: " + message);
+  return status;
+}
+
+/// Nothing for "auto".
+std::optional<c10::DeviceType> take_device(Arguments& arguments) {
+  const std::string name = lowercase(arguments.take("device").value_or("auto"));
+  if (name == "auto") return std::nullopt;
+  if (name == "cpu") return c10::kCPU;
+  if (name != "cuda") throw UsageError("--device is '" + name + "'; choose auto, cpu or cuda");
+  if (!torch::cuda::is_available())
+    throw UsageError("--device is cuda, but there is no usable GPU");
+  return c10::kCUDA;
+}
+
+bool take_flag(Arguments& arguments, const std::string& name) {
+  const auto value = arguments.take(name);
+  return value && parse_flag(name, *value);
+}
+
+/// The options that are left, over those in the config file.
+OptionValues take_settings(Arguments& arguments) {
+  const auto config = arguments.take("config");
+  OptionValues values = arguments.options;
+  if (config) values.merge(read_config(*config));
+  return values;
+}
+
+ModelChoice take_model(Arguments& arguments) {
+  return {*arguments.take("checkpoint"), take_flag(arguments, "best"),
+          take_flag(arguments, "average")};
+}
+
+/// Refuses an output that cannot be written or would replace an input, before the work is done.
+fs::path take_output(Arguments& arguments, const std::vector<fs::path>& inputs) {
+  const fs::path out = *arguments.take("out");
+  std::error_code error;
+  if (fs::exists(out, error) && !fs::is_regular_file(out, error)) {
+    throw UsageError("--out " + out.string() + " is not a regular file; give a file's name");
+  }
+  for (const fs::path& input : inputs) {
+    if (fs::equivalent(out, input, error)) {
+      throw UsageError("--out would replace the input " + input.string() + "; give another name");
+    }
+  }
+  prepare_folder(fs::absolute(out).parent_path());
+  return out;
+}
+
+/// Lets a machine's ranks outnumber its GPUs, for the demo and for `compare`. NCCL allows that
+/// only if it takes the ranks for different hosts.
+void share_scarce_gpus(WorldOptions& options) {
+  const auto gpus = static_cast<int>(torch::cuda::device_count());
+  const bool one_machine = options.address == "127.0.0.1";
+  if (gpus == 0 || options.size <= gpus || !one_machine) return;
+  options.device = c10::Device(c10::kCUDA, static_cast<c10::DeviceIndex>(options.rank % gpus));
+  ::setenv("NCCL_HOSTID", c10::str("rank", options.rank).c_str(), 0);
+}
+
+int in_world(std::optional<c10::DeviceType> device, Console& console,
+             const std::function<int(const World&)>& work) {
+  WorldOptions options = WorldOptions::from_env();
+  if (device == c10::kCPU) options.device = c10::kCPU;
+  if (!options.device) share_scarce_gpus(options);
+  options.log = [&console](const std::string& line) { console.warn(line); };
+  const World world(options);
+  try {
+    return work(world);
+  } catch (const UsageError& error) {
+    // Caught while the World lives, or ranks about to refuse the same input would see a crash.
+    return complain(console, error.what(), kBadInput);
+  }
+}
+
+/// Whether a launcher has started this run again after a failure.
+bool is_restart() {
+  for (const char* name :
+       {"LOCKSTEP_RESTART_COUNT", "TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT"}) {
+    const char* count = std::getenv(name);
+    if (count != nullptr && std::atoi(count) > 0) return true;
+  }
+  return false;
+}
+
+int train_command(Arguments& arguments, Console& console) {
+  const RunPaths paths{*arguments.take("out")};
+  const auto device = take_device(arguments);
+  const bool resume = take_flag(arguments, "resume");
+  const bool overwrite = take_flag(arguments, "overwrite");
+  if (resume && overwrite) throw UsageError("give --resume or --overwrite, not both");
+  const StartMode mode = resume || is_restart() ? StartMode::resume
+                         : overwrite            ? StartMode::overwrite
+                                                : StartMode::fresh;
+  const OptionValues given = take_settings(arguments);
+  return in_world(device, console, [&](const World& world) {
+    world.stop_on_signals();
+    train(world, paths, mode, given, console);
+    return kSuccess;
+  });
+}
+
+int compare_command(Arguments& arguments, std::vector<std::string> words, Console& console) {
+  const auto ranks = static_cast<int>(parse_integer("ranks", *arguments.take("ranks"), 1, 512));
+  const auto out = arguments.take("out");
+  const auto device = take_device(arguments);
+  // A run's own length, from its config file, is no length for a comparison.
+  arguments.options.try_emplace("steps", std::to_string(kCompareSteps));
+  const Settings settings = resolve_settings(take_settings(arguments));
+  if (out) prepare_folder(*out);
+
+  if (const int started = WorldOptions::from_env().size; started == 1 && ranks > 1) {
+    words[0] = fs::read_symlink("/proc/self/exe");
+    return ddp::launch({.ranks = ranks, .command = words});
+  } else if (started != ranks) {
+    throw UsageError(c10::str("--ranks is ", ranks, ", but a launcher started ", started,
+                              "; compare starts its own ranks, so run it without one"));
+  }
+  return in_world(device, console, [&](const World& world) {
+    const auto corpus = open_corpus(world, settings, out.value_or(""),
+                                    [&](const std::string& line) { console.warn(line); });
+    if (world.is_main()) console.say(corpus->summary());
+    const Comparison comparison =
+        compare(world, settings, *corpus, [&](const std::string& line) { console.say(line); });
+    if (!world.is_main()) return kSuccess;
+    console.say("\n" + comparison_text(comparison));
+    if (out) {
+      const fs::path report = fs::path(*out) / "comparison.html";
+      write_comparison_report(comparison, report);
+      console.say("report: " + report.string());
+    }
+    return comparison.passed ? kSuccess : kFailure;
+  });
+}
+
+int verify_command(Arguments& arguments, Console& console) {
+  const auto checks = verify(*arguments.take("file"));
+  const bool passed = all_passed(checks);
+  console.say(check_table(checks) + (passed ? "\nPASSED" : "\nFAILED"));
+  return passed ? kSuccess : kFailure;
+}
+
+int synthesize_command(Arguments& arguments, Console& console) {
+  const ModelChoice choice = take_model(arguments);
+  const fs::path input = *arguments.take("input");
+  const auto device =
+      take_device(arguments).value_or(torch::cuda::is_available() ? c10::kCUDA : c10::kCPU);
+  SynthesisOptions options;
+  if (const auto seed = arguments.take("seed"))
+    options.seed = parse_integer("seed", *seed, 0, kMaxSeed);
+  if (const auto frames = arguments.take("chunk-frames")) {
+    options.chunk_frames = parse_integer("chunk-frames", *frames, 1, 1 << 20);
+  }
+  const auto [model, source] = load_model(choice, console);
+  const auto& shape = model->config();
+  const auto temperature = arguments.take("temperature");
+  options.temperature = temperature ? parse_real("temperature", *temperature, 0, 10)
+                                    : default_temperature(shape.architecture);
+  const auto mel = open_mel(input, shape);
+  const fs::path out = take_output(arguments, {input, source});
+  model->to(c10::Device(device));
+  console.say(to_string(shape.architecture) + " from " + source.string());
+
+  const Stopwatch watch;
+  synthesize_wav(*model, *mel, out, options);
+  const double taken = watch.seconds();
+  const double length = static_cast<double>(mel->extent().samples) / reference_models::kSampleRate;
+  console.say(c10::str("wrote ", out.string(), ": ", fixed(length, 2), " s of audio in ",
+                       fixed(taken, 2), " s, real-time factor ", significant(taken / length)));
+  if (mel->extent().samples > reference_models::kWindow / 2) {
+    console.say("mel distance " + fixed(mel_distance(*open_mel(input, shape), out, shape), 2) +
+                " dB");
+  }
+  return kSuccess;
+}
+
+int export_command(Arguments& arguments, Console& console) {
+  const auto [model, source] = load_model(take_model(arguments), console);
+  const fs::path out = take_output(arguments, {source, source / "model.safetensors"});
+  export_model(*model, out);
+  console.say(c10::str("wrote ", out.string(), ": ", to_string(model->config().architecture),
+                       " from ", source.string()));
+  return kSuccess;
+}
+
+int run_command(int argc, const char* const* argv, Console& console) {
+  auto arguments = parse_arguments(argc, argv);
+  if (!arguments) return kSuccess;
+  const std::string command = arguments->command;
+  if (command == "train") return train_command(*arguments, console);
+  if (command == "compare") return compare_command(*arguments, {argv, argv + argc}, console);
+  if (command == "verify") return verify_command(*arguments, console);
+  if (command == "synthesize") return synthesize_command(*arguments, console);
+  return export_command(*arguments, console);
+}
+
+}  // namespace
+}  // namespace lockstep::vocoder
+
+int main(int argc, char** argv) {
+  using namespace lockstep::vocoder;
+  Console console;
+  try {
+    return run_command(argc, argv, console);
+  } catch (const lockstep::UsageError& error) {
+    return complain(console, error.what(), kBadInput);
+  } catch (const c10::Error& error) {
+    return complain(console, error.what_without_backtrace(), kFailure);
+  } catch (const std::exception& error) {
+    return complain(console, error.what(), kFailure);
+  }
+}

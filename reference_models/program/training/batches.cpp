@@ -1,0 +1,95 @@
+#include "training/batches.h"
+
+#include <torch/data/dataloader.h>
+#include <torch/data/datasets/base.h>
+
+namespace lockstep::vocoder {
+namespace {
+
+using reference_models::Example;
+
+/// An epoch repeats a small corpus to at least this many batches, with a new crop each time.
+/// Otherwise a batch could not be filled, and the loader would drain every few steps.
+constexpr int64_t kLeastBatchesPerEpoch = 64;
+
+int64_t epoch_size(const Corpus& corpus, int64_t batch_size) {
+  const auto clips = static_cast<int64_t>(corpus.training_size());
+  return (kLeastBatchesPerEpoch * batch_size + clips - 1) / clips * clips;
+}
+
+class Crops : public torch::data::datasets::Dataset<Crops, Example> {
+ public:
+  Crops(const Corpus& corpus, samplers::DistributedSampler sampler)
+      : corpus_(&corpus), sampler_(std::move(sampler)) {}
+
+  Example get(size_t item) override {
+    return corpus_->training_example(item, sampler_.random(item)());
+  }
+  std::optional<size_t> size() const override { return sampler_.options().size; }
+
+ private:
+  const Corpus* corpus_;
+  samplers::DistributedSampler sampler_;
+};
+
+}  // namespace
+
+std::unique_ptr<Corpus> open_corpus(const World& world, const Settings& settings,
+                                    const fs::path& out, Log log) {
+  const auto section = world.long_section("screening the data");
+  const auto sum = [&](const at::Tensor& values) {
+    world.all_reduce(values);
+    return values;
+  };
+  const CorpusOptions options{.data = settings.data,
+                              .exclude = out,
+                              .frames = settings.frames,
+                              .held_out = settings.held_out};
+  return std::make_unique<Corpus>(options, settings.shape, std::move(log),
+                                  ScreeningTeam{world.rank(), world.size(), sum});
+}
+
+Batches::Batches(const Corpus& corpus, const Settings& settings, int rank, int ranks)
+    : corpus_(&corpus),
+      workers_(settings.workers),
+      sampler_({.size = epoch_size(corpus, settings.batch_size),
+                .global_batch_size = settings.batch_size,
+                .rank = rank,
+                .world_size = ranks,
+                .seed = static_cast<uint64_t>(settings.seed),
+                .remainder = samplers::Remainder::drop}) {}
+
+void Batches::feed(const std::function<bool(const Examples&)>& use) {
+  const auto loader = torch::data::make_data_loader(
+      Crops(*corpus_, sampler_), sampler_, torch::data::DataLoaderOptions().workers(workers_));
+  try {
+    while (true) {
+      for (auto& batch : sampler_.batches(*loader)) {
+        if (!use(batch.data.value_or(Examples{}))) return;
+      }
+    }
+  } catch (const torch::data::WorkerException& error) {
+    std::rethrow_exception(error.original_exception);
+  }
+}
+
+Examples Batches::global(int64_t step) const {
+  const auto [epoch, index] = std::div(step - 1, sampler_.batches_per_epoch());
+  Examples examples;
+  for (const size_t item : sampler_.global_batch(epoch, index)) {
+    examples.push_back(corpus_->training_example(item, sampler_.random(item, epoch)()));
+  }
+  return examples;
+}
+
+Example stack(std::span<const Example> examples, c10::Device device) {
+  std::vector<at::Tensor> audio, mel;
+  for (const Example& example : examples) {
+    audio.push_back(example.audio);
+    mel.push_back(example.mel);
+  }
+  return {at::stack(audio).to(device, /*non_blocking=*/true),
+          at::stack(mel).to(device, /*non_blocking=*/true)};
+}
+
+}  // namespace lockstep::vocoder

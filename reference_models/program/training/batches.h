@@ -1,0 +1,42 @@
+#pragma once
+
+#include <lockstep/ddp/world.h>
+#include <lockstep/samplers/distributed_sampler.h>
+
+#include <span>
+
+#include "data/corpus.h"
+#include "settings.h"
+
+namespace lockstep::vocoder {
+
+using Examples = std::vector<reference_models::Example>;
+
+/// Collective. Opens the run's data, each rank screening a part of it.
+std::unique_ptr<Corpus> open_corpus(const World& world, const Settings& settings,
+                                    const fs::path& out, Log log);
+
+/// An endless series of full global batches, which do not depend on the number of ranks.
+class Batches {
+ public:
+  Batches(const Corpus& corpus, const Settings& settings, int rank, int ranks);
+
+  const samplers::DistributedSampler& sampler() const { return sampler_; }
+
+  /// Passes this rank's share of each batch, which may be empty, until `use` returns false.
+  void feed(const std::function<bool(const Examples&)>& use);
+
+  /// The whole batch of a step, counted from 1.
+  Examples global(int64_t step) const;
+
+ private:
+  const Corpus* corpus_;
+  int64_t workers_;
+  samplers::DistributedSampler sampler_;
+};
+
+/// Joins examples into [batch, ...] tensors on `device`.
+reference_models::Example stack(std::span<const reference_models::Example> examples,
+                                c10::Device device);
+
+}  // namespace lockstep::vocoder

@@ -1,0 +1,45 @@
+#include "training/evaluation.h"
+
+#include "data/audio_file.h"
+#include "synthesis.h"
+
+namespace lockstep::vocoder {
+
+double validation_loss(Replica& replica, const Corpus& corpus, const Settings& settings) {
+  const World& world = replica.plugin().world();
+  const auto section = world.long_section("validating");
+  const at::NoGradGuard no_grad;
+  double sum = 0;
+  int64_t samples = 0;
+  for (size_t clip = world.rank(); clip < corpus.held_out_size(); clip += world.size()) {
+    const auto example = corpus.held_out_example(clip, settings.validation_frames);
+    if (!example) continue;
+    const auto batch = stack({&*example, 1}, world.device());
+    const auto loss =
+        replica.plugin().forward([&] { return replica.model().loss(batch.audio, batch.mel); });
+    sum += loss.item<double>() * static_cast<double>(batch.audio.numel());
+    samples += batch.audio.numel();
+  }
+  return world.mean(samples > 0 ? sum / static_cast<double>(samples) : 0, samples);
+}
+
+double write_sample(Replica& replica, const Corpus& corpus, const Settings& settings,
+                    const RunPaths& paths) {
+  const auto example = corpus.showcase(settings.validation_frames);
+  if (!example) throw Error(corpus.showcase_name() + " is unusable");
+  WavWriter recording(paths.recording());
+  recording.write(
+      {example->audio.const_data_ptr<float>(), static_cast<size_t>(example->audio.numel())});
+  recording.finish();
+
+  const auto mel = [&] {
+    return open_recording(paths.recording(), settings.shape, /*scale=*/false);
+  };
+  const fs::path sample = paths.sample(replica.plugin().steps());
+  replica.plugin().forward([&] {
+    synthesize_wav(replica.model(), *mel(), sample, {.temperature = settings.temperature});
+  });
+  return mel_distance(*mel(), sample, settings.shape);
+}
+
+}  // namespace lockstep::vocoder

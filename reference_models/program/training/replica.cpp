@@ -1,0 +1,97 @@
+#include "training/replica.h"
+
+#include <torch/utils.h>
+
+namespace lockstep::vocoder {
+namespace {
+
+PluginOptions plugin_options(const Settings& settings, const reference_models::Vocoder& model,
+                             bool quiet) {
+  PluginOptions options{.opt_level = parse_opt_level(settings.opt_level),
+                        .keep_fp32 = model.fp32_parameters(),
+                        .shard_optimizer = settings.shard_optimizer,
+                        // The only buffer is the mark that initialisation sets.
+                        .distributed = {.broadcast_buffers = false}};
+  if (settings.dtype != "auto" && options.opt_level != OptLevel::O0) {
+    options.half_dtype = settings.dtype == "fp16" ? at::kHalf : at::kBFloat16;
+  }
+  options.fp32_gradients = settings.accumulate > 1 && options.opt_level == OptLevel::O2;
+  if (settings.max_grad_norm > 0) options.max_grad_norm = settings.max_grad_norm;
+  if (quiet) options.distributed.report_unused_at = 0;
+  return options;
+}
+
+std::string with_commas(int64_t number) {
+  std::string digits = std::to_string(number);
+  for (auto at = std::ssize(digits) - 3; at > 0; at -= 3) digits.insert(at, 1, ',');
+  return digits;
+}
+
+}  // namespace
+
+std::shared_ptr<reference_models::Vocoder> seeded_model(const Settings& settings,
+                                                        c10::Device device) {
+  torch::manual_seed(settings.seed);
+  auto model = reference_models::make_vocoder(settings.shape);
+  model->to(device);
+  return model;
+}
+
+std::vector<std::pair<std::string, double>> StepTimes::per_step(int64_t steps) const {
+  const double each = 1000 / static_cast<double>(steps);
+  std::vector<std::pair<std::string, double>> phases{{"Waiting for data", data * each},
+                                                     {"Forward", forward * each},
+                                                     {"Backward, reduction", backward * each},
+                                                     {"Update, logging", update * each}};
+  if (output > 0) phases.emplace_back("Validation, saving", output * each);
+  return phases;
+}
+
+Replica::Replica(const World& world, const Settings& settings, bool quiet)
+    : settings_(settings),
+      model_(seeded_model(settings, world.device())),
+      optimizer_(model_->parameters(), settings.lr),
+      plugin_(world, *model_, optimizer_, plugin_options(settings, *model_, quiet)) {}
+
+void Replica::initialize(const Batches& batches) {
+  plugin_.initialize([&] {
+    const at::NoGradGuard no_grad;
+    const auto batch = stack(batches.global(1), plugin_.world().device());
+    model_->loss(batch.audio, batch.mel);
+  });
+}
+
+at::Tensor Replica::backward(const Examples& share, StepTimes& times) {
+  const auto device = plugin_.world().device();
+  const int64_t total = std::ssize(share);
+  const int64_t parts = std::min(settings_.accumulate, total);
+  auto mean = at::zeros({}, at::TensorOptions(device).dtype(at::kDouble));
+  Stopwatch watch;
+  for (int64_t part = 0; part < parts; ++part) {
+    const int64_t begin = total * part / parts;
+    const int64_t count = total * (part + 1) / parts - begin;
+    const auto batch = stack(std::span(share).subspan(begin, count), device);
+    const auto loss = plugin_.forward([&] { return model_->loss(batch.audio, batch.mel); });
+    times.forward += watch.lap();
+    plugin_.backward(loss, {.samples = count, .sync = part + 1 == parts});
+    mean.add_(loss.detach(), static_cast<double>(count) / static_cast<double>(total));
+    times.backward += watch.lap();
+  }
+  return mean;
+}
+
+std::string Replica::description() const {
+  int64_t parameters = 0;
+  for (const auto& parameter : model_->parameters()) parameters += parameter.numel();
+  const auto half = plugin_.half_dtype();
+  return c10::str(settings_.model, " ", settings_.preset, ", ", with_commas(parameters),
+                  " parameters, ", settings_.opt_level,
+                  !half               ? " fp32"
+                  : half == at::kHalf ? " fp16"
+                                      : " bf16",
+                  ", batch ", settings_.batch_size, " over ",
+                  count_of(plugin_.world().size(), "rank"), " on ",
+                  plugin_.world().device().is_cuda() ? "CUDA" : "the CPU");
+}
+
+}  // namespace lockstep::vocoder

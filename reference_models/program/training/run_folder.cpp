@@ -1,0 +1,88 @@
+#include "training/run_folder.h"
+
+#include <lockstep/plugin/saved.h>
+#include <sys/file.h>
+
+#include <cstring>
+#include <thread>
+
+namespace lockstep::vocoder {
+namespace {
+
+/// A killed rank may hold its lock for a moment after its launcher has gone.
+bool lock_patiently(std::FILE* file) {
+  for (int attempt = 0; attempt < 40; ++attempt) {
+    // Any other failure means a file system without locks, on which the run may still go on.
+    if (::flock(::fileno(file), LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK) return true;
+    std::this_thread::sleep_for(std::chrono::milliseconds(50));
+  }
+  return false;
+}
+
+/// Others' files in the same folders stay.
+void remove_starting_with(const fs::path& folder, std::string_view prefix) {
+  std::error_code missing;
+  for (const auto& entry : fs::directory_iterator(folder, missing)) {
+    if (entry.path().filename().native().starts_with(prefix)) fs::remove_all(entry.path());
+  }
+}
+
+}  // namespace
+
+fs::path RunPaths::sample(int64_t step) const {
+  std::string digits = std::to_string(step);
+  if (digits.size() < 8) digits.insert(0, 8 - digits.size(), '0');
+  return samples() / ("step-" + digits + ".wav");
+}
+
+bool RunPaths::holds_run() const {
+  std::error_code error;
+  return !list_saved(checkpoints()).empty() ||
+         (fs::exists(metrics(), error) && !fs::is_empty(metrics(), error));
+}
+
+RunFolder::RunFolder(RunPaths paths, StartMode mode) : paths_(std::move(paths)), mode_(mode) {
+  const std::string out = "--out " + paths_.root.string();
+  is_new_ = prepare_folder(paths_.root);
+  lock_.reset(std::fopen((paths_.root / ".lock").c_str(), "ae"));
+  if (!lock_) throw UsageError("cannot write in " + out + ": " + std::strerror(errno));
+  if (!lock_patiently(lock_.get())) {
+    throw UsageError("another run is writing to " + out + "; stop it, or give another folder");
+  }
+  if (mode == StartMode::fresh && paths_.holds_run()) {
+    throw UsageError(out +
+                     " already holds a run; add --resume to go on with it or --overwrite to "
+                     "delete it, or give another folder");
+  }
+}
+
+/// A run that was refused before it began leaves no folder behind.
+RunFolder::~RunFolder() {
+  if (!is_new_) return;
+  std::error_code ignored;
+  fs::remove(paths_.root / ".lock", ignored);
+  fs::remove(paths_.root, ignored);
+}
+
+std::string RunFolder::stored_config() const {
+  if (mode_ != StartMode::resume || !paths_.holds_run()) return "";
+  return read_text(paths_.settings(), "run's settings", 1 << 20);
+}
+
+void RunFolder::begin(const std::string& config, const std::vector<std::string>& held_out) {
+  is_new_ = false;
+  if (mode_ == StartMode::overwrite) {
+    remove_starting_with(paths_.checkpoints(), "step-");
+    remove_starting_with(paths_.samples(), "step-");
+    remove_starting_with(paths_.tensorboard(), "events.out.tfevents.");
+    for (const auto& file : {paths_.metrics(), paths_.validation(), paths_.report()})
+      fs::remove(file);
+  }
+  fs::create_directories(paths_.samples());
+  write_file(paths_.settings(), config);
+  std::string lines;
+  for (const std::string& name : held_out) lines += name + '\n';
+  write_file(paths_.held_out(), lines);
+}
+
+}  // namespace lockstep::vocoder

@@ -1,0 +1,55 @@
+#pragma once
+
+#include <cstdio>
+#include <memory>
+#include <vector>
+
+#include "text.h"
+
+namespace lockstep::vocoder {
+
+using File = std::unique_ptr<std::FILE, int (*)(std::FILE*)>;
+
+/// Where a run keeps what.
+struct RunPaths {
+  fs::path root;
+
+  fs::path settings() const { return root / "settings.json"; }
+  fs::path metrics() const { return root / "metrics.jsonl"; }
+  fs::path validation() const { return root / "validation.jsonl"; }
+  fs::path held_out() const { return root / "held-out.txt"; }
+  fs::path report() const { return root / "report.html"; }
+  fs::path checkpoints() const { return root / "checkpoints"; }
+  fs::path tensorboard() const { return root / "tensorboard"; }
+  fs::path samples() const { return root / "samples"; }
+  fs::path recording() const { return samples() / "recording.wav"; }
+  fs::path sample(int64_t step) const;
+
+  /// Whether there is anything to lose.
+  bool holds_run() const;
+};
+
+enum class StartMode : uint8_t { fresh, resume, overwrite };
+
+/// Keeps other runs out of the folder while it lives. Only rank 0 has one.
+class RunFolder {
+ public:
+  /// Changes nothing that is there. Throws UsageError if the folder cannot be written, is in use,
+  /// or holds a run that `mode` would lose.
+  RunFolder(RunPaths paths, StartMode mode);
+  ~RunFolder();
+
+  /// The config of the run to resume; empty if there is none.
+  std::string stored_config() const;
+
+  /// Deletes the old run if told to, and stores the settings and the names of the held-out clips.
+  void begin(const std::string& config, const std::vector<std::string>& held_out);
+
+ private:
+  RunPaths paths_;
+  StartMode mode_;
+  bool is_new_;
+  File lock_{nullptr, std::fclose};
+};
+
+}  // namespace lockstep::vocoder

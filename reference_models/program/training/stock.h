@@ -1,0 +1,42 @@
+#pragma once
+
+#include <torch/optim/adam.h>
+
+#include "training/batches.h"
+
+namespace lockstep::vocoder {
+
+/// One for each parameter, undefined where there is none.
+using Gradients = std::vector<at::Tensor>;
+
+/// The oracle of `compare`: one process that trains in fp32 with nothing but stock LibTorch.
+class StockTrainer {
+ public:
+  /// Initialises as a run does.
+  StockTrainer(const Settings& settings, const Batches& batches, c10::Device device);
+
+  const std::vector<at::Tensor>& parameters() const { return parameters_; }
+
+  /// Leaves the gradients in the parameters, and returns the loss.
+  double backward(const Examples& batch);
+  void set_weights(const std::vector<at::Tensor>& weights);
+  void set_gradients(const Gradients& gradients);
+
+  /// Clips and updates. Returns the norm before clipping.
+  double step();
+
+ private:
+  c10::Device device_;
+  double max_grad_norm_;
+  std::shared_ptr<reference_models::Vocoder> model_;
+  std::vector<at::Tensor> parameters_;
+  torch::optim::Adam optimizer_;
+};
+
+/// Stock LibTorch's gradient at the given weights, which keep their types. With `autocast`, it is
+/// taken in that type under the largest loss scale up to `loss_scale` that does not overflow.
+Gradients stock_gradients(const Settings& settings, const std::vector<at::Tensor>& weights,
+                          const Examples& batch, std::optional<at::ScalarType> autocast = {},
+                          double loss_scale = 1);
+
+}  // namespace lockstep::vocoder

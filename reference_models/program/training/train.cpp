@@ -1,0 +1,262 @@
+#include "training/train.h"
+
+#include <cmath>
+
+#include "saved_model.h"
+#include "training/evaluation.h"
+#include "training/run_log.h"
+#include "training/run_report.h"
+
+namespace lockstep::vocoder {
+namespace {
+
+double lr_factor(const Settings& settings, int64_t updates) {
+  const int64_t decays = settings.lr_decay_every > 0 ? updates / settings.lr_decay_every : 0;
+  const double ramp =
+      static_cast<double>(updates + 1) / static_cast<double>(std::max<int64_t>(settings.warmup, 1));
+  return std::min(ramp, 1.0) * std::pow(settings.lr_decay, static_cast<double>(decays));
+}
+
+/// One process's part in a run. Only rank 0 has the log, and writes files.
+class Trainer {
+ public:
+  Trainer(const World& world, const Settings& settings, const Corpus& corpus, RunPaths paths,
+          Console& console)
+      : world_(world),
+        settings_(settings),
+        corpus_(corpus),
+        paths_(std::move(paths)),
+        console_(console),
+        batches_(corpus, settings, world.rank(), world.size()),
+        replica_(world, settings),
+        plugin_(replica_.plugin()),
+        schedule_(plugin_, [&settings](int64_t updates) { return lr_factor(settings, updates); }),
+        metrics_(plugin_, {"loss", "lr"}, [this](const std::string& json) { log_step(json); }) {
+    if (settings.average_decay > 0)
+      average_.emplace(plugin_, settings.average_decay, kAverageState);
+    plugin_.add_sampler(batches_.sampler());
+    add_run_state();
+    say(replica_.description());
+  }
+
+  void resume() {
+    try {
+      checkpoint_ = plugin_.resume(paths_.checkpoints());
+    } catch (const CheckpointError& error) {
+      throw UsageError(error.what());
+    }
+    say(checkpoint_ ? "resuming from " + checkpoint_->string()
+                    : "there is no checkpoint to resume from, so training starts at step 1");
+  }
+
+  void run() {
+    world_.on_main(
+        [&] { log_.emplace(paths_, checkpoint_ ? std::optional(plugin_.steps()) : std::nullopt); });
+    if (!checkpoint_) {
+      replica_.initialize(batches_);
+      write_outputs();
+    }
+    if (!is_done()) {
+      times_ = {};
+      watch_.lap();
+      batches_.feed([this](const Examples& share) {
+        step(share);
+        return !is_done();
+      });
+    }
+    finish();
+  }
+
+ private:
+  bool is_done() const { return stopping_ || plugin_.steps() >= settings_.steps; }
+
+  void say(const std::string& line) {
+    if (world_.is_main()) console_.say(line);
+  }
+
+  void add_run_state() {
+    const auto save = [this] {
+      return StateDict{.tensors = {{"best_loss", at::scalar_tensor(best_loss_, at::kDouble)}},
+                       .values = {{"corpus", std::to_string(corpus_.fingerprint())}}};
+    };
+    const auto check = [this](const StateDict& state) {
+      if (state.values.at("corpus") != std::to_string(corpus_.fingerprint())) {
+        throw CheckpointError(
+            "the run was trained on other clips than --data has now; restore "
+            "them, or give another --out");
+      }
+    };
+    const auto load = [this](const StateDict& state) {
+      best_loss_ = state.tensors.at("best_loss").item<double>();
+    };
+    plugin_.add_state("run", {save, check, load});
+  }
+
+  void step(const Examples& share) {
+    times_.data += watch_.lap();
+    metrics_.record("loss", replica_.backward(share, times_), std::ssize(share));
+    watch_.lap();
+    ++timed_steps_;
+    // On a GPU, the schedule learns of the last update only now.
+    plugin_.synchronize();
+    const double lr = plugin_.optimizers()[0].get().param_groups()[0].options().get_lr();
+    metrics_.record("lr", at::scalar_tensor(lr, at::kDouble));
+    plugin_.step();
+    times_.update += watch_.lap();
+    // Read once: a later collective may change the answer, and a stop must find its checkpoint.
+    stopping_ = plugin_.stop_requested();
+    write_outputs();
+    times_.output += watch_.lap();
+  }
+
+  void log_step(const std::string& json) {
+    const Record record = log_->add_step(json);
+    const int64_t step = std::llround(record.at("step"));
+    const double each = (times_.training() + watch_.seconds()) / static_cast<double>(timed_steps_);
+    const double overhead = times_.output / static_cast<double>(timed_steps_);
+    console_.show(
+        {.step = step,
+         .last_step = settings_.steps,
+         .loss = record.at("loss"),
+         .loss_scale = record.at("loss_scale"),
+         .samples_per_second = static_cast<double>(settings_.batch_size) / each,
+         .seconds_left = static_cast<double>(settings_.steps - step) * (each + overhead)});
+  }
+
+  /// Validates, samples and saves as they fall due. The save comes last, so that a run resumed from
+  /// it has nothing of this step left to do.
+  void write_outputs() {
+    const int64_t step = plugin_.steps();
+    const auto is_due = [&](int64_t period) {
+      return step == settings_.steps || (step > 0 && period > 0 && step % period == 0);
+    };
+    Record values;
+    if (is_due(settings_.validate_every) && corpus_.held_out_size() > 0) validate(values);
+    // The untrained model's sample is what the later ones are judged against.
+    const bool sampling =
+        is_due(settings_.sample_every) || (step == 0 && settings_.sample_every > 0);
+    if (sampling) world_.on_main([&] { sample(values); });
+    if (world_.is_main() && !values.empty()) log_validation(values);
+
+    std::optional<double> loss;
+    if (values.contains("loss")) loss = values["loss"];
+    const bool is_best = loss && *loss < best_loss_;
+    if (is_best) best_loss_ = *loss;
+    if (is_best || stopping_ || is_due(settings_.save_every)) {
+      world_.on_main([&] { log_->sync(); });
+      checkpoint_ = plugin_.save(paths_.checkpoints(),
+                                 {.keep_last = static_cast<int>(settings_.keep), .metric = loss});
+    }
+    if (sampling && !is_done()) write_report();
+  }
+
+  void validate(Record& values) {
+    values["loss"] = validation_loss(replica_, corpus_, settings_);
+    if (average_ && plugin_.updates() > 0) {
+      const auto averaged = average_->swap_in();
+      values["average_loss"] = validation_loss(replica_, corpus_, settings_);
+    }
+  }
+
+  /// A sample that fails is no reason to end the run.
+  void sample(Record& values) {
+    try {
+      values["mel_distance"] = write_sample(replica_, corpus_, settings_, paths_);
+      sample_ = paths_.sample(plugin_.steps());
+    } catch (const Error& error) {
+      console_.warn(c10::str("no sample at step ", plugin_.steps(), ": ", error.what()));
+    }
+  }
+
+  void log_validation(const Record& values) {
+    log_->add_validation(plugin_.steps(), values);
+    std::string line = c10::str("step ", plugin_.steps());
+    const auto mention = [&](const char* name, const char* label, int decimals, const char* unit) {
+      if (values.contains(name))
+        line += c10::str("  ", label, " ", fixed(values.at(name), decimals), unit);
+    };
+    mention("loss", "held-out loss", 3, "");
+    mention("average_loss", "with averaged weights", 3, "");
+    mention("mel_distance", "mel distance", 1, " dB");
+    console_.say(line);
+  }
+
+  void write_report() {
+    world_.on_main([&] {
+      write_run_report(paths_, settings_,
+                       {replica_.description(), corpus_.summary(), corpus_.showcase_name(), times_,
+                        timed_steps_});
+    });
+  }
+
+  void finish() {
+    write_report();
+    const auto late_skips =
+        at::scalar_tensor(static_cast<int64_t>(corpus_.late_skips()), at::kLong);
+    world_.all_reduce(late_skips, ReduceOp::max);
+    if (const auto count = late_skips.item<int64_t>(); count > 0) {
+      say("at least " + count_of(count, "more clip") +
+          " proved unusable on reading, as named above");
+    }
+    const int64_t step = plugin_.steps();
+    say(step < settings_.steps ? c10::str("stopped at step ", step, "; add --resume to go on")
+        : step > settings_.steps
+            ? c10::str("the run is already at step ", step, "; raise --steps to go on")
+            : c10::str("finished at step ", step));
+    if (checkpoint_) say("checkpoint: " + checkpoint_->string());
+    if (sample_) say("sample:     " + sample_->string());
+    say("report:     " + paths_.report().string());
+  }
+
+  World world_;
+  const Settings& settings_;
+  const Corpus& corpus_;
+  RunPaths paths_;
+  Console& console_;
+  Batches batches_;
+  Replica replica_;
+  Plugin& plugin_;
+  hooks::LrSchedule schedule_;
+  hooks::MetricsLog metrics_;
+  std::optional<hooks::WeightAverage> average_;
+  std::optional<RunLog> log_;
+
+  double best_loss_ = std::numeric_limits<double>::infinity();
+  bool stopping_ = false;
+  std::optional<fs::path> checkpoint_, sample_;
+  Stopwatch watch_;
+  StepTimes times_;
+  int64_t timed_steps_ = 0;
+};
+
+}  // namespace
+
+void train(const World& world, const RunPaths& paths, StartMode mode, const OptionValues& given,
+           Console& console) {
+  std::optional<RunFolder> folder;
+  std::string stored, refusal;
+  world.on_main([&] {
+    try {
+      stored = folder.emplace(paths, mode).stored_config();
+    } catch (const UsageError& error) {
+      refusal = error.what();
+    }
+  });
+  // All ranks refuse in the same words, which a launcher shows once.
+  if (refusal = world.broadcast(refusal); !refusal.empty()) throw UsageError(refusal);
+  stored = world.broadcast(stored);
+  const Settings settings = stored.empty()
+                                ? resolve_settings(given)
+                                : resume_settings(parse_config(stored, paths.settings()), given);
+  const auto corpus = open_corpus(world, settings, paths.root,
+                                  [&console](const std::string& line) { console.warn(line); });
+  if (world.is_main()) console.say(corpus->summary());
+
+  Trainer trainer(world, settings, *corpus, paths, console);
+  if (mode == StartMode::resume) trainer.resume();
+  // Nothing in the folder changes until the settings, the data and the checkpoint have proved good.
+  world.on_main([&] { folder->begin(to_config(settings), corpus->held_out_names()); });
+  trainer.run();
+}
+
+}  // namespace lockstep::vocoder
