@@ -12,6 +12,7 @@ function(lockstep_find_torch)
   string(REPLACE ":" ";" from_environment "$ENV{CMAKE_PREFIX_PATH}")
   set(roots ${TORCH_INSTALL_PREFIX} ${Torch_DIR} ${CMAKE_PREFIX_PATH} ${from_environment} ${ARGN})
   list(TRANSFORM roots REPLACE "/share/cmake(/Torch)?/?$" "")
+  set(library library-NOTFOUND)  # A variable of the caller's would end the search.
   find_library(library torch_cpu PATHS ${roots} PATH_SUFFIXES lib NO_DEFAULT_PATH NO_CACHE)
   find_library(library torch_cpu NO_CACHE)
   if(NOT library)
