@@ -117,6 +117,14 @@ def interleave(contenders: dict[str, Contender], rounds: int, warm_up: int) -> S
         return samples
 
 
+def alternate(contenders: dict[str, Contender], rounds: int, warm_up: int) -> Samples:
+    """For contenders that do not fit in memory together: each runs alone, in the order A B B A."""
+    samples: Samples = {name: [] for name in contenders}
+    for name in [*contenders, *reversed(contenders)]:
+        samples[name] += interleave({name: contenders[name]}, rounds // 2, warm_up)[name]
+    return samples
+
+
 def spread(values: list[float]) -> dict[str, float]:
     """The median as `value`, and the quartiles around it."""
     low = high = values[0]

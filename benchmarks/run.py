@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from contenders import Contender, Sample, Samples, WorkerError, interleave, ratio, spread
+from contenders import Contender, Sample, Samples, WorkerError, alternate, interleave, ratio, spread
 from report import as_markdown
 
 HERE = Path(__file__).resolve().parent
@@ -111,19 +111,20 @@ def tail(key: str, model: dict[str, int], half: bool, bench: Bench) -> Results:
 
 
 def step(key: str, model: dict[str, int], frames: int, half: bool, bench: Bench) -> Results:
-    slow = model is PAPER and bench.device == "cpu"
-    results: Results = {}
-    # Three contenders at once would not fit in memory at the larger size.
-    for peers in [["pytorch"], ["libtorch"]] if slow else [["pytorch", "libtorch"]]:
-        contenders = {
-            side: bench.contender(side, "step", bench.ranks, model=model, frames=frames, half=half)
-            for side in ["lockstep", *peers]
-        }
-        samples = bench.race(contenders, 3, warm_up=2) if slow else bench.race(contenders, 21)
-        for peer in peers:
-            results[key if peer == "pytorch" else f"{key}_vs_libtorch"] = speed_up(samples, peer)
-        if key == "step_paper_fp32" and "pytorch" in peers and bench.ranks > 1:
-            results["overlap_fraction"] = column(samples["lockstep"], "overlap")
+    contenders = {
+        side: bench.contender(side, "step", bench.ranks, model=model, frames=frames, half=half)
+        for side in ("pytorch", "lockstep", "libtorch")
+    }
+    if model is PAPER and bench.device == "cpu" and not bench.smoke:
+        samples = alternate(contenders, rounds=4, warm_up=1)
+    else:
+        samples = bench.race(contenders, 21)
+    results = {
+        key: speed_up(samples, "pytorch"),
+        f"{key}_vs_libtorch": speed_up(samples, "libtorch"),
+    }
+    if key == "step_paper_fp32" and bench.ranks > 1:
+        results["overlap_fraction"] = column(samples["lockstep"], "overlap")
     return results
 
 
@@ -132,7 +133,7 @@ def overheads(bench: Bench) -> Results:
         return bench.contender("lockstep", "bookkeeping", bench.ranks, tensors=count)
 
     few = 23 if bench.smoke else 2307
-    samples = bench.race({"one": tensors(1), "few": tensors(few), "many": tensors(10 * few)}, 21)
+    samples = bench.race({"one": tensors(1), "few": tensors(few), "many": tensors(10 * few)}, 11)
     sums = bench.race({"paper": bench.contender("lockstep", "checksums", model=PAPER)}, 7, 1)
     times = {name: column(samples[name], "seconds") for name in ("few", "many")}
     return {
