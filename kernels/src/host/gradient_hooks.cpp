@@ -61,6 +61,7 @@ GradientStore::GradientStore(ParameterSet& parameters, StoreOptions options)
   require(options_.accumulation_steps >= 1, "accumulation_steps is ", options_.accumulation_steps,
           "; it must be 1 or more");
   for (const auto& parameter : parameters_.parameters()) PostHook::require_none(parameter);
+  clear();
   for (const auto& parameter : parameters_.parameters()) {
     if (parameter.groups.size() < 2) continue;
     options_.log(c10::str("'", parameter.name, "' is listed ", parameter.groups.size(),

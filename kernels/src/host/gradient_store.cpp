@@ -62,13 +62,9 @@ void GradientStore::manage(const std::vector<std::size_t>& indices) {
   std::sort(managed_.begin(), managed_.end());
   lay_out();
   for (const std::size_t i : added) {
-    // Nobody cleared this `.grad` so far. Only during a step can it belong to that step.
-    if (tally_.units > 0 && grad_of(i).defined() && !final_) {
-      take(i);
-      seal({i});
-    } else {
-      grad_of(i).reset();
-    }
+    // Any other `.grad` came from a plain backward in this step, and audit() takes it in.
+    if (grad_of(i).is_same(slots_[i].leftover) && !counted_unit_) grad_of(i).reset();
+    slots_[i].leftover.reset();
   }
 }
 
@@ -217,6 +213,7 @@ Scope GradientStore::no_sync() {
 }
 
 void GradientStore::next_micro_batch() {
+  refresh();
   audit();
   for (const std::size_t i : managed_) hide(i);
   visible_ = counted_unit_ = false;
@@ -262,7 +259,14 @@ void GradientStore::set_final_presence(std::size_t index, bool present) {
 }
 
 void GradientStore::clear() {
-  for (const std::size_t i : managed_) drop(i);
+  slots_.resize(parameters_.size());
+  for (std::size_t i = 0; i < slots_.size(); ++i) {
+    if (slots_[i].buffer >= 0) {
+      drop(i);
+    } else {
+      slots_[i].leftover = grad_of(i);
+    }
+  }
   forget_changes();
   tally_ = {};
   micro_batch_ = 0;

@@ -92,6 +92,8 @@ class GradientStore {
     at::Tensor shown;
     /// A master weight, whose `.grad` follows the parameter's.
     at::Tensor mirror;
+    /// While not managed: the `.grad` that earlier steps left behind, which nobody clears.
+    at::Tensor leftover;
     c10::ScalarType dtype{};
     bool present = false;
     /// Holds a contribution that no round has averaged, and one that a round has.
