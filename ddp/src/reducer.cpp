@@ -22,6 +22,12 @@ double early_divisor(const at::Tensor& wire, int ranks) {
   return wire.scalar_type() == c10::kHalf ? std::bit_ceil(count) : count;
 }
 
+/// Keeps the allocator from reusing a tensor made on another stream while this one reads it.
+void use_on_this_stream(const at::Tensor& tensor) {
+  if (!tensor.is_cuda()) return;
+  tensor.record_stream(c10::impl::VirtualGuardImpl(c10::kCUDA).getStream(tensor.device()));
+}
+
 }  // namespace
 
 Reducer::Reducer(Channel& channel, const ParameterSet& parameters, GradientStore& store,
@@ -134,7 +140,10 @@ void Reducer::receive(Bucket& bucket) {
       divisor != channel_.size()) {
     bucket.wire.mul_(divisor / channel_.size());
   }
-  if (!bucket.wire.is_same(bucket.values)) bucket.values.copy_(bucket.wire);
+  if (!bucket.wire.is_same(bucket.values)) {
+    use_on_this_stream(bucket.wire);
+    bucket.values.copy_(bucket.wire);
+  }
   bucket.wire.reset();
 }
 
@@ -167,7 +176,10 @@ void Reducer::close(const std::exception_ptr& failure) {
   join_streams();
   for (const std::size_t b : order_) {
     if (at(late, b) == 0) continue;
-    for (const std::size_t i : buckets_[b].slots) store_.absorb_late(i);
+    for (const std::size_t i : buckets_[b].slots) {
+      if (store_.is_late(i)) use_on_this_stream(parameters_[i].tensor.grad());
+      store_.absorb_late(i);
+    }
     send(buckets_[b]);
   }
   for (const std::size_t b : order_) receive(buckets_[b]);

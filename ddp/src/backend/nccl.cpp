@@ -47,6 +47,9 @@ std::shared_ptr<Transport> connect_nccl(const StorePtr& store, const WorldOption
   // These are LibTorch's only switches for its watchdog, which would end the process on a fault
   // rather than let the host catch it, and for a thread that polls the store.
   c10::utils::set_env("TORCH_NCCL_ASYNC_ERROR_HANDLING", "0", true);
+  c10::utils::set_env("TORCH_NCCL_BLOCKING_WAIT", "0", true);
+  // After an error the watchdog otherwise sleeps for a minute, holding a lock, to allow a dump.
+  c10::utils::set_env("TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC", "0", false);
   c10::utils::set_env("TORCH_NCCL_RETHROW_CUDA_ERRORS", "0", false);
   c10::utils::set_env("TORCH_NCCL_ENABLE_MONITORING", "0", false);
   c10::utils::set_env("TORCH_NCCL_DUMP_ON_TIMEOUT", "0", false);
