@@ -1,0 +1,177 @@
+#include "plugin/scenario.h"
+
+#include "support/strict_transport.h"
+
+namespace lockstep::test {
+namespace {
+
+struct Trace {
+  /// For each step and parameter; undefined where there is none.
+  std::vector<std::vector<at::Tensor>> gradients;
+  at::Tensor change;
+};
+
+bool takes_step(const Scenario& scenario, int rank, int step) {
+  return !scenario.steps_of || step < scenario.steps_of(rank);
+}
+
+/// The gradient of the mean loss over the joined batch, one share at a time, in stock LibTorch.
+std::vector<at::Tensor> oracle_gradients(const Scenario& scenario, Net& net,
+                                         torch::optim::Optimizer& optimizer, int size, int step) {
+  const auto parameters = unique_parameters(net);
+  std::vector<at::Tensor> sums(parameters.size());
+  double divisor = 0;
+  for (int share = 0; share < size * scenario.accumulation_steps; ++share) {
+    if (!takes_step(scenario, share % size, step)) continue;
+    net.zero_grad();
+    std::optional<double> samples;
+    // A zero_grad() in the program forgets the samples along with their gradients.
+    const auto any_gradient = [&] { return joined(grads_of(parameters)).any().item<bool>(); };
+    const auto backward = [&](const at::Tensor& loss, const BackwardOptions& options) {
+      if (!options.samples) return loss.backward({}, options.retain_graph);
+      samples = (any_gradient() ? samples.value_or(0) : 0) + static_cast<double>(*options.samples);
+      if (*options.samples > 0) (loss * *options.samples).backward({}, options.retain_graph);
+    };
+    scenario.work({net, optimizer, share % size, size, step, share / size, nullptr, backward});
+    if (any_gradient()) divisor += samples.value_or(1);
+    for (std::size_t i = 0; i < parameters.size(); ++i) {
+      if (!parameters[i].grad().defined()) continue;
+      const at::Tensor grad = parameters[i].grad().detach().to_dense();
+      sums[i] = sums[i].defined() ? sums[i] + grad : grad.clone();
+    }
+  }
+  if (divisor == 0) return {};
+  for (at::Tensor& sum : sums) {
+    if (sum.defined()) sum /= divisor;
+  }
+  return sums;
+}
+
+Trace run_oracle(const Scenario& scenario, int size) {
+  const auto net = scenario.net();
+  const auto optimizer = scenario.optimizer(*net);
+  const auto parameters = unique_parameters(*net);
+  const at::Tensor start = joined(parameters);
+  Trace trace;
+  for (int step = 0; step < scenario.steps; ++step) {
+    if (scenario.prepare) scenario.prepare(*net, *optimizer, step);
+    const auto gradients = oracle_gradients(scenario, *net, *optimizer, size, step);
+    trace.gradients.push_back(gradients);
+    if (gradients.empty()) continue;
+    for (std::size_t i = 0; i < parameters.size(); ++i) {
+      parameters[i].mutable_grad() = gradients[i].defined() ? gradients[i].clone() : at::Tensor();
+    }
+    optimizer->step();
+  }
+  trace.change = joined(parameters) - start;
+  return trace;
+}
+
+void expect_gradients(const Net& net, const torch::optim::Optimizer& optimizer,
+                      const std::vector<at::Tensor>& expected, int step) {
+  const auto parameters = unique_parameters(net);
+  std::vector<at::Tensor> actual_list;
+  std::vector<at::Tensor> expected_list;
+  for (std::size_t i = 0; i < expected.size(); ++i) {
+    bool optimized = false;
+    for (const auto& group : optimizer.param_groups()) {
+      for (const auto& tensor : group.params())
+        optimized = optimized || tensor.is_same(parameters[i]);
+    }
+    if (!optimized) continue;
+    EXPECT_EQ(parameters[i].grad().defined(), expected[i].defined())
+        << "parameter " << i << " at step " << step;
+    actual_list.push_back(parameters[i].grad());
+    expected_list.push_back(expected[i]);
+  }
+  EXPECT_LE(relative_error(joined(actual_list), joined(expected_list)), 1e-5) << "at step " << step;
+}
+
+void compare_with(const Trace& oracle, const World& world, const Scenario& scenario,
+                  const Variant& variant) {
+  SCOPED_TRACE(c10::str(to_string(variant.front), ", strict ", variant.strict, ", inspect ",
+                        variant.inspect, ", bucket_bytes ", variant.options.bucket_bytes,
+                        ", overlap ", variant.options.overlap));
+  std::optional<StrictScope> strict;
+  if (variant.strict) strict.emplace(world);
+  const auto net = scenario.net();
+  const auto optimizer = scenario.optimizer(*net);
+  const auto parameters = unique_parameters(*net);
+  const at::Tensor start = joined(parameters);
+  // Attaching must undo this.
+  if (!world.is_main()) parameters[0].detach().add_(1);
+  Attachment attachment(variant.front, world, *net, *optimizer, variant.options,
+                        scenario.accumulation_steps);
+  const auto backward = [&](const at::Tensor& loss, const BackwardOptions& options) {
+    attachment.backward(loss, options);
+  };
+  for (int step = 0; step < scenario.steps && takes_step(scenario, world.rank(), step); ++step) {
+    if (scenario.prepare) scenario.prepare(*net, *optimizer, step);
+    for (int micro = 0; micro < scenario.accumulation_steps; ++micro) {
+      scenario.work({*net, *optimizer, world.rank(), world.size(), step, micro, &world, backward});
+      const bool last = micro + 1 == scenario.accumulation_steps;
+      if (variant.inspect) EXPECT_EQ(attachment.finalize_gradients(), last);
+      if (variant.inspect && last) expect_gradients(*net, *optimizer, oracle.gradients[step], step);
+      EXPECT_EQ(attachment.step(), last && !oracle.gradients[step].empty()) << "at step " << step;
+    }
+  }
+  if (scenario.steps_of) world.join();
+  EXPECT_LE(relative_error(joined(parameters) - start, oracle.change), 1e-4);
+  expect_replicas_equal(world, parameters);
+}
+
+}  // namespace
+
+std::string to_string(Front front) {
+  return front == Front::ddp ? "ddp" : front == Front::plugin ? "plugin" : "sharded plugin";
+}
+
+Attachment::Attachment(Front front, const World& world, torch::nn::Module& model,
+                       torch::optim::Optimizer& optimizer, const ddp::Options& options,
+                       std::int64_t accumulation_steps) {
+  if (front == Front::ddp) {
+    ddp_.emplace(world, model, optimizer, options, accumulation_steps);
+  } else {
+    plugin_.emplace(world, model, optimizer,
+                    PluginOptions{.accumulation_steps = accumulation_steps,
+                                  .shard_optimizer = front == Front::sharded_plugin,
+                                  .distributed = options});
+  }
+}
+
+void Attachment::initialize(const std::function<void()>& work) {
+  plugin_ ? plugin_->initialize(work) : ddp_->initialize(work);
+}
+
+void Attachment::backward(const at::Tensor& loss, const BackwardOptions& options) {
+  plugin_ ? plugin_->backward(loss, options) : ddp_->backward(loss, options);
+}
+
+bool Attachment::finalize_gradients() {
+  return plugin_ ? plugin_->finalize_gradients() : ddp_->finalize_gradients();
+}
+
+bool Attachment::step() {
+  return plugin_ ? plugin_->step().applied() : ddp_->step();
+}
+
+OptimizerPtr make_adam(const std::vector<at::Tensor>& parameters) {
+  // A larger eps keeps Adam from blowing the rounding of a tiny gradient up to a whole update.
+  return std::make_unique<torch::optim::Adam>(
+      parameters, torch::optim::AdamOptions(1e-2).eps(1e-4).weight_decay(1e-2));
+}
+
+void expect_equal_to_oracle(const World& world, const Scenario& scenario, const Variant& variant) {
+  compare_with(run_oracle(scenario, world.size()), world, scenario, variant);
+}
+
+void expect_equal_to_oracle(const World& world, const Scenario& scenario) {
+  const Trace oracle = run_oracle(scenario, world.size());
+  for (const Front front : kFronts) {
+    const bool flip = front == Front::sharded_plugin;
+    compare_with(oracle, world, scenario, {front, false, !flip, {}});
+    compare_with(oracle, world, scenario, {front, true, flip, {.bucket_bytes = 1}});
+  }
+}
+
+}  // namespace lockstep::test
