@@ -120,7 +120,8 @@ Channel::~Channel() {
                       {rank()},
                       c10::str("rank ", rank(),
                                " left the world because of an exception; its own "
-                               "output shows the cause")});
+                               "output shows the cause"),
+                      true});
     return;
   }
   try {

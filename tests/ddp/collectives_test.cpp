@@ -71,6 +71,13 @@ RANKS_TEST(Collective, AllGatherOfUnequalLengths, .sizes = {1, 3}) {
   }
 }
 
+RANKS_TEST(Collective, HeadersReachEveryRankOfAnyWorld, .sizes = {4, 5, 7}) {
+  EXPECT_EQ(rank.world().all_gather(std::string(rank.number, 'x')).back().size(), rank.size - 1);
+  if (rank.number == rank.size - 1) rank.world().request_stop();
+  rank.world().barrier();
+  EXPECT_TRUE(rank.world().stop_requested());
+}
+
 RANKS_TEST(Collective, MeansAreExact, .sizes = {3}) {
   const World& world = rank.world();
   EXPECT_EQ(

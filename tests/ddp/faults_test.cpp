@@ -106,6 +106,18 @@ RANKS_TEST(Fault, OnMainAndLeavingHaveNoLimit, .sizes = {2}) {
   EXPECT_EQ(rank.log(), "");
 }
 
+RANKS_TEST(Fault, BackEndsKeepNoTimeoutFromTheRendezvous, .sizes = {2}) {
+  rank.options.limits.rendezvous = 3s;
+  Net net;
+  torch::optim::SGD optimizer(net.parameters(), 0.1);
+  ddp::DistributedDataParallel ddp(rank.world(), net, optimizer);
+  // The other rank waits for this on both groups.
+  ddp.backward(during_backward(net.loss(batch(rank.number, 0)), [&] {
+    if (rank.number == 1) std::this_thread::sleep_for(4s);
+  }));
+  EXPECT_TRUE(ddp.step());
+}
+
 RANKS_TEST(Fault, LiveRankNeverArrives, .deadline_seconds = 60) {
   rank.options.limits.stall = 2s;
   rank.options.limits.report = 500ms;

@@ -76,7 +76,7 @@ Backends connect_backends(const WorldOptions& options, Meeting& meeting) {
     return c10::make_intrusive<c10d::PrefixStore>(name, store);
   };
   Backends backends;
-  backends.control = connect_gloo(part("control"), options, meeting.own_address, 1);
+  backends.control = connect_gloo(part("control"), options, meeting.own_address, Group::control);
 
   // A rank on Gloo and a rank on NCCL would wait for each other.
   const bool cuda = options.device.value_or(c10::kCPU).is_cuda();
@@ -88,7 +88,7 @@ Backends connect_backends(const WorldOptions& options, Meeting& meeting) {
           "LOCKSTEP_DEVICE=cpu on all");
 
   backends.data = cuda ? connect_nccl(part("data"), options, meeting.own_address)
-                       : connect_gloo(part("data"), options, meeting.own_address, 2);
+                       : connect_gloo(part("data"), options, meeting.own_address, Group::data);
   return backends;
 }
 

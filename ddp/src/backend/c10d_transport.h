@@ -27,10 +27,12 @@ class C10dTransport : public Transport {
   c10::intrusive_ptr<c10d::Backend> backend_;
 };
 
+enum class Group : std::uint8_t { control, data };
+
 using StorePtr = c10::intrusive_ptr<c10d::Store>;
 
 std::shared_ptr<Transport> connect_gloo(const StorePtr& store, const WorldOptions& options,
-                                        const std::string& own_address, int threads);
+                                        const std::string& own_address, Group group);
 std::shared_ptr<Transport> connect_nccl(const StorePtr& store, const WorldOptions& options,
                                         const std::string& own_address);
 

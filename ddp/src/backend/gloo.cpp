@@ -1,3 +1,5 @@
+#include <algorithm>
+#include <bit>
 #include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>
 
 #include "backend/c10d_transport.h"
@@ -5,9 +7,65 @@
 namespace lockstep::detail {
 namespace {
 
+/// An all-reduce of integers by recursive doubling, run by the thread that waits for it. Gloo's
+/// ring takes 2(N - 1) hops, which for a header is all latency; this takes about log2(N).
+class Doubling : public Transfer {
+ public:
+  Doubling(c10d::Backend& backend, at::Tensor values, ReduceOp op)
+      : backend_(backend), own_{std::move(values)}, theirs_{at::empty_like(own_[0])}, op_(op) {}
+
+  void wait() override {
+    const int rank = backend_.getRank();
+    const auto core = static_cast<int>(std::bit_floor(static_cast<unsigned>(backend_.getSize())));
+    // Ranks beyond the largest power of two hand their values to a partner, and get the result.
+    if (rank >= core) {
+      backend_.send(own_, rank - core, kTag)->wait(kNoBackendTimeout);
+      backend_.recv(own_, rank - core, kTag)->wait(kNoBackendTimeout);
+      return;
+    }
+    const bool has_partner = rank + core < backend_.getSize();
+    if (has_partner) {
+      backend_.recv(theirs_, rank + core, kTag)->wait(kNoBackendTimeout);
+      combine();
+    }
+    for (int bit = 1; bit < core; bit *= 2) {
+      const auto receiving = backend_.recv(theirs_, rank ^ bit, kTag);
+      backend_.send(own_, rank ^ bit, kTag)->wait(kNoBackendTimeout);
+      receiving->wait(kNoBackendTimeout);
+      combine();
+    }
+    if (has_partner) backend_.send(own_, rank + core, kTag)->wait(kNoBackendTimeout);
+  }
+
+ private:
+  static constexpr int kTag = 1;
+
+  void combine() {
+    auto* own = own_[0].data_ptr<std::int64_t>();
+    const auto* theirs = theirs_[0].const_data_ptr<std::int64_t>();
+    std::transform(own, own + own_[0].numel(), theirs, own, [this](std::int64_t a, std::int64_t b) {
+      return op_ == ReduceOp::sum ? a + b : op_ == ReduceOp::min ? std::min(a, b) : std::max(a, b);
+    });
+  }
+
+  c10d::Backend& backend_;
+  std::vector<at::Tensor> own_;
+  std::vector<at::Tensor> theirs_;
+  ReduceOp op_;
+};
+
 class GlooTransport : public C10dTransport {
  public:
-  using C10dTransport::C10dTransport;
+  GlooTransport(c10::intrusive_ptr<c10d::Backend> backend, Group group)
+      : C10dTransport(std::move(backend)), group_(group) {}
+
+  std::unique_ptr<Transfer> all_reduce(const at::Tensor& tensor, ReduceOp op) override {
+    // Control messages are awaited as soon as they start.
+    if (group_ == Group::control && tensor.scalar_type() == c10::kLong && op != ReduceOp::product) {
+      return std::make_unique<Doubling>(backend(), tensor, op);
+    }
+    return C10dTransport::all_reduce(tensor, op);
+  }
 
   /// Gloo has no abort, but a receive that times out fails all pending work and closes every
   /// connection. One from a peer that is already gone throws earlier, so each peer is tried.
@@ -22,23 +80,26 @@ class GlooTransport : public C10dTransport {
       }
     }
   }
+
+ private:
+  Group group_;
 };
 
 }  // namespace
 
 std::shared_ptr<Transport> connect_gloo(const StorePtr& store, const WorldOptions& options,
-                                        const std::string& own_address, int threads) {
+                                        const std::string& own_address, Group group) {
   using Gloo = c10d::ProcessGroupGloo;
   auto settings = Gloo::Options::create(
       std::chrono::ceil<std::chrono::milliseconds>(options.limits.rendezvous));
-  settings->threads = threads;
+  settings->threads = group == Group::control ? 1 : 2;
   settings->devices.push_back(options.interface.empty()
                                   ? Gloo::createDeviceForHostname(own_address)
                                   : Gloo::createDeviceForInterface(options.interface));
   c10::intrusive_ptr<c10d::Backend> backend =
       c10::make_intrusive<Gloo>(store, options.rank, options.size, settings);
   backend->setTimeout(kNoBackendTimeout);
-  return std::make_shared<GlooTransport>(std::move(backend));
+  return std::make_shared<GlooTransport>(std::move(backend), group);
 }
 
 }  // namespace lockstep::detail

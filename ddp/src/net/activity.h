@@ -17,6 +17,8 @@ struct Fault {
   Kind kind = kLost;
   std::vector<int> ranks{};
   std::string message{};
+  /// Not logged on the rank that reports it.
+  bool quiet = false;
 
   [[noreturn]] void raise() const;
   std::string encode() const;

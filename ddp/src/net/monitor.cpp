@@ -167,7 +167,8 @@ void Monitor::spread_fault() {
   if (!std::exchange(spread_, true)) {
     tell_launcher(fault_);
     for (Peer& peer : peers_) peer.link.send(Message::kFault, fault_.encode());
-    options_.log(fault_.message);
+    // The rank that threw is about to show the exception itself.
+    if (!fault_.quiet) options_.log(fault_.message);
     abort_at_ = Clock::now() + kAbortGrace;
   }
   if (abort_at_ && Clock::now() >= *abort_at_) {
