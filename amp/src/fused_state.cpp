@@ -1,7 +1,7 @@
 #include "fused_state.h"
 
 #include <ATen/ops/scalar_tensor.h>
-#include <ATen/ops/zeros.h>
+#include <lockstep/kernels/detail/flat_buffer.h>
 #include <lockstep/kernels/detail/optimizer_options.h>
 #include <lockstep/kernels/detail/passes.h>
 #include <lockstep/kernels/detail/tensors.h>
@@ -127,7 +127,8 @@ void FusedState::allocate() {
     for (const auto& [i, m] : missing) {
       if (state_type(i) == dtype) size += lockstep::detail::padded(weights_.own(i).size);
     }
-    const at::Tensor slab = at::zeros({size}, at::dtype(dtype).device(parameters_.device()));
+    const at::Tensor slab =
+        kernels::flat_zeros(size, at::dtype(dtype).device(parameters_.device()));
     std::int64_t offset = 0;
     for (const auto& [i, m] : missing) {
       if (state_type(i) != dtype) continue;

@@ -1,7 +1,7 @@
 #include "weights.h"
 
-#include <ATen/ops/empty.h>
 #include <ATen/ops/where.h>
+#include <lockstep/kernels/detail/flat_buffer.h>
 #include <lockstep/kernels/detail/tensors.h>
 #include <lockstep/kernels/detail/text.h>
 
@@ -76,7 +76,7 @@ void Weights::adopt_run(const std::vector<std::size_t>& indices) {
   }
 
   const at::Tensor slab =
-      at::empty({master_size}, at::dtype(c10::kFloat).device(parameters_.device()));
+      kernels::flat_zeros(master_size, at::dtype(c10::kFloat).device(parameters_.device()));
   std::int64_t offset = 0;
   for (const std::size_t i : indices) {
     Entry& entry = entries_[i];

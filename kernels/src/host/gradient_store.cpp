@@ -1,6 +1,6 @@
 // The store's layout and the life of a slot. See Note [Gradient store].
 
-#include <ATen/ops/zeros.h>
+#include <lockstep/kernels/detail/flat_buffer.h>
 #include <lockstep/kernels/detail/gradient_store.h>
 #include <lockstep/kernels/detail/hash.h>
 #include <lockstep/kernels/detail/tensors.h>
@@ -89,7 +89,8 @@ void GradientStore::lay_out() {
 
   buffers_.clear();
   for (std::size_t b = 0; b < dtypes.size(); ++b) {
-    buffers_.push_back(at::zeros({sizes[b]}, at::dtype(dtypes[b]).device(parameters_.device())));
+    buffers_.push_back(
+        kernels::flat_zeros(sizes[b], at::dtype(dtypes[b]).device(parameters_.device())));
   }
   for (const std::size_t i : managed_) {
     Slot& slot = slots_[i];
