@@ -1,0 +1,62 @@
+// The manual's links lead somewhere, and the messages that it quotes exist.
+
+#include <gtest/gtest.h>
+
+#include <filesystem>
+#include <fstream>
+#include <regex>
+#include <sstream>
+
+namespace {
+
+namespace fs = std::filesystem;
+
+fs::path in_project(const char* path) {
+  return fs::path(LOCKSTEP_SOURCE_DIR) / path;
+}
+
+std::string read_text(const fs::path& path) {
+  std::ostringstream text;
+  text << std::ifstream(path).rdbuf();
+  return text.str();
+}
+
+std::vector<std::string> captures(const std::string& text, const char* pattern) {
+  const std::regex expression(pattern);
+  return {std::sregex_token_iterator(text.begin(), text.end(), expression, 1),
+          std::sregex_token_iterator()};
+}
+
+TEST(Manual, LinksExist) {
+  std::vector<fs::path> pages{in_project("README.md")};
+  for (const auto& entry : fs::directory_iterator(in_project("docs"))) {
+    if (entry.path().extension() == ".md") pages.push_back(entry.path());
+  }
+  for (const auto& page : pages) {
+    for (const auto& link : captures(read_text(page), R"(\]\(([\w./-]+\.\w+|LICENSE)[#)])")) {
+      EXPECT_TRUE(fs::exists(page.parent_path() / link)) << page << " links to " << link;
+    }
+  }
+}
+
+TEST(Manual, QuotedMessagesAreInTheSource) {
+  std::string source;
+  for (const char* folder : {"kernels/src", "amp/src", "ddp/src", "plugin/src"}) {
+    for (const auto& entry : fs::recursive_directory_iterator(in_project(folder))) {
+      if (entry.is_regular_file()) source += read_text(entry.path());
+    }
+  }
+  // Joins literals that the formatter split.
+  source = std::regex_replace(source, std::regex("\"\\s*\n\\s*\""), "");
+  int quotes = 0;
+  for (const auto& cell :
+       captures(read_text(in_project("docs/troubleshooting.md")), R"(\n\| ([^|]*)\|)")) {
+    for (const auto& quote : captures(cell, "`([^`]*)`")) {
+      EXPECT_NE(source.find(quote), std::string::npos) << quote;
+      ++quotes;
+    }
+  }
+  EXPECT_GT(quotes, 30);
+}
+
+}  // namespace

@@ -1,0 +1,18 @@
+# Writes the `cpp` blocks of PAGES to OUTPUT, each as a member function of its own Context.
+set(source "#include \"docs/context.h\"\n")
+set(count 0)
+foreach(page IN LISTS PAGES)
+  file(READ "${page}" text)
+  while(text MATCHES "```cpp\n([^`]*)```(.*)")
+    set(text "${CMAKE_MATCH_2}")
+    string(REGEX REPLACE "#include [^\n]*" "" code "${CMAKE_MATCH_1}")
+    math(EXPR count "${count} + 1")
+    if(code MATCHES "^[^\n]* override {")
+      string(APPEND source "// ${page}\nstruct Snippet${count} : docs::Dataset {\n${code}};\n")
+    else()
+      string(APPEND source "// ${page}\nstruct Snippet${count} : docs::Context {\n  void run();\n};\n"
+                           "void Snippet${count}::run() {\n${code}}\n")
+    endif()
+  endwhile()
+endforeach()
+file(WRITE "${OUTPUT}" "${source}")
