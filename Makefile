@@ -9,8 +9,10 @@ JOBS ?= $(shell nproc)
 PYTHON ?= $(shell sh cmake/setup.sh python)
 SETUP = BUILD="$(BUILD)" sh cmake/setup.sh
 BUILD_TARGETS = cmake --build "$(BUILD)" --parallel $(JOBS)
+BUNDLED = kernels_tests amp_tests ddp_tests plugin_tests gpu_tests lockstep-vocoder \
+          lockstep-bench-passes lockstep-bench-worker
 
-.PHONY: all demo test bench install lint clean
+.PHONY: all demo test bench bundle install lint clean
 .NOTPARALLEL:
 
 all:
@@ -30,6 +32,11 @@ bench:
 	@command -v "$(PYTHON)" >/dev/null || { echo "lockstep: set PYTHON to one with torch"; exit 2; }
 	@$(BUILD_TARGETS) --target lockstep-bench-passes lockstep-bench-worker
 	@"$(PYTHON)" benchmarks/run.py --bin "$(BUILD)/bin" --out "$(BUILD)/bench" $(BENCH_ARGS)
+
+bundle:
+	@$(SETUP) test
+	@$(BUILD_TARGETS) --target $(BUNDLED)
+	@sh benchmarks/bundle/pack.sh "$(BUILD)/bin" "$(BUILD)/bundle" $(BUNDLED)
 
 install: all
 	@cmake --install "$(BUILD)" $(if $(PREFIX),--prefix "$(PREFIX)")

@@ -83,7 +83,7 @@ def started(contender: Contender) -> Iterator[list[subprocess.Popen[str]]]:
 
 
 def take_sample(ranks: list[subprocess.Popen[str]]) -> Sample:
-    """The slowest rank's numbers, with the largest peak memory."""
+    """The slowest rank's numbers, with the largest of each amount of memory."""
     waiting = []
     for process in ranks:
         assert process.stdin and process.stdout
@@ -101,7 +101,8 @@ def take_sample(ranks: list[subprocess.Popen[str]]) -> Sample:
             replies.append(json.loads(line))
             waiting.remove(ready[0])
     slowest = max(replies, key=lambda reply: reply["seconds"])
-    return slowest | {"peak_bytes": max(reply["peak_bytes"] for reply in replies)}
+    amounts = [key for key in slowest if key.endswith("_bytes")]
+    return slowest | {key: max(reply[key] for reply in replies) for key in amounts}
 
 
 def interleave(contenders: dict[str, Contender], rounds: int, warm_up: int) -> Samples:

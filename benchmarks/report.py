@@ -8,6 +8,8 @@ PHASES = ("forward", "backward", "tail")
 def with_spread(figure: dict[str, Any], scale: float = 1) -> str:
     value, low, high = (figure[key] * scale for key in ("value", "low", "high"))
     digits = 0 if value >= 100 else 1 if value >= 10 else 2
+    if low == high:
+        return f"{value:.{digits}f}"
     return f"{value:.{digits}f} ({low:.{digits}f} to {high:.{digits}f})"
 
 
@@ -19,9 +21,7 @@ def table(header: list[str], rows: list[list[str]]) -> str:
 def result_row(key: str, result: dict[str, Any]) -> list[str]:
     target = ""
     if "target" in result:
-        target = (
-            f"{result['target']:g}, {'met' if result['value'] >= result['target'] else 'missed'}"
-        )
+        target = f"{result['target']:g}, {'met' if result['met'] else 'missed'}"
     value = f"{with_spread(result, 1e3)} ms" if key.endswith("_seconds") else with_spread(result)
     times = [with_spread(side["seconds"], 1e3) for side in result.get("sides", {}).values()]
     return [f"`{key}`", value, target, *(times or ["", ""])]

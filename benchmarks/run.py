@@ -49,6 +49,13 @@ TARGETS = {
     },
 }
 
+# Half weights and gradients take 4 bytes a parameter; masters and two moments take 12, over N.
+STATE_BYTES = {
+    "state_bytes_unsharded": 4 + 12,
+    "state_bytes_sharded_2": 4 + 12 / 2,
+    "state_bytes_sharded_3": 4 + 12 / 3,
+}
+
 
 @dataclass(frozen=True)
 class Bench:
@@ -116,13 +123,16 @@ def step(key: str, model: dict[str, int], frames: int, half: bool, bench: Bench)
         for side in ("pytorch", "lockstep", "libtorch")
     }
     if model is PAPER and bench.device == "cpu" and not bench.smoke:
-        samples = alternate(contenders, rounds=4, warm_up=1)
+        # The heap still grows in the second step, which would cost PyTorch the most.
+        samples = alternate(contenders, rounds=6, warm_up=2)
     else:
         samples = bench.race(contenders, 21)
     results = {
         key: speed_up(samples, "pytorch"),
         f"{key}_vs_libtorch": speed_up(samples, "libtorch"),
     }
+    peaks = {side: max(s["peak_bytes"] for s in samples[side]) for side in samples}
+    results[f"{key}_peak_memory"] = spread([peaks["lockstep"] / peaks["pytorch"]])
     if key == "step_paper_fp32" and bench.ranks > 1:
         results["overlap_fraction"] = column(samples["lockstep"], "overlap")
     return results
@@ -141,6 +151,17 @@ def overheads(bench: Bench) -> Results:
         "checksum_paper_seconds": column(sums["paper"], "seconds"),
         "tensors_tenfold_time": ratio(samples["many"], samples["few"]) | {"seconds": times},
     }
+
+
+def state(bench: Bench) -> Results:
+    """What the fullest rank holds between steps at O2, in bytes a parameter."""
+    results = {}
+    for ranks, sharded in ((2, False), (2, True), (3, True)):
+        job = {"model": PAPER, "sharded": sharded, "device": "cpu"}
+        samples = bench.race({"": bench.contender("lockstep", "state", ranks, **job)}, 1, 0)[""]
+        key = f"state_bytes_sharded_{ranks}" if sharded else "state_bytes_unsharded"
+        results[key] = spread([sample["held_bytes"] / sample["elements"] for sample in samples])
+    return results
 
 
 def passes(bench: Bench) -> Results:
@@ -175,8 +196,17 @@ SUITES: dict[str, Callable[[Bench], Results]] = {
     "step_paper_fp32": partial(step, "step_paper_fp32", PAPER, 62, False),
     "step_paper_half": partial(step, "step_paper_half", PAPER, 62, True),
     "overheads": overheads,
+    "state": state,
     "passes": passes,
 }
+
+
+def judge(key: str, value: float, device: str) -> dict[str, Any]:
+    if key in STATE_BYTES:
+        return {"target": STATE_BYTES[key], "met": abs(value / STATE_BYTES[key] - 1) <= 0.05}
+    if key in TARGETS[device]:
+        return {"target": TARGETS[device][key], "met": value >= TARGETS[device][key]}
+    return {}
 
 
 def describe_machine() -> dict[str, Any]:
@@ -214,7 +244,6 @@ def main() -> int:
     ranks = min(2, len(machine["gpus"])) if device == "cuda" else 2
     bench = Bench(arguments.bin.resolve(), device, ranks, arguments.smoke)
     summary: Results = {"run": machine | {"device": device, "ranks": ranks, "smoke": bench.smoke}}
-    targets = {} if bench.smoke else TARGETS[device]
 
     arguments.out.mkdir(parents=True, exist_ok=True)
     failed = []
@@ -222,7 +251,7 @@ def main() -> int:
         print(f"bench: {name}", file=sys.stderr, flush=True)
         try:
             for key, result in SUITES[name](bench).items():
-                summary[key] = result | ({"target": targets[key]} if key in targets else {})
+                summary[key] = result | ({} if bench.smoke else judge(key, result["value"], device))
         except (WorkerError, OSError, subprocess.SubprocessError) as error:
             print(f"bench: {name} failed: {error}", file=sys.stderr)
             failed.append(name)

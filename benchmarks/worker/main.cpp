@@ -1,5 +1,6 @@
 // The C++ side of the benchmarks. It speaks the protocol in ../contenders.py.
 
+#include <ATen/Context.h>
 #include <ATen/DeviceAccelerator.h>
 #include <sys/resource.h>
 #include <torch/cuda.h>
@@ -37,6 +38,7 @@ std::unique_ptr<Workload> make_workload(const nlohmann::json& settings) {
   Job job{.device = c10::Device(settings.at("device").get<std::string>()),
           .stock = settings.at("side") == "libtorch",
           .half = settings.value("half", false),
+          .sharded = settings.value("sharded", false),
           .lr = settings.at("lr"),
           .frames = settings.value("frames", 0L),
           .tensors = settings.value("tensors", 0L),
@@ -54,6 +56,7 @@ std::unique_ptr<Workload> make_workload(const nlohmann::json& settings) {
       {"tail", make_tail},
       {"step", job.stock ? make_stock_step : make_step},
       {"bookkeeping", make_bookkeeping},
+      {"state", make_state},
       {"bandwidth", make_bandwidth},
       {"checksums", make_checksums}};
   return makers.at(settings.at("workload"))(job);
@@ -71,6 +74,8 @@ double peak_bytes(c10::Device device) {
 
 void serve(const nlohmann::json& settings) {
   const c10::Device device(settings.at("device").get<std::string>());
+  // On a GPU, PyTorch's convolutions use TF32 by default. Ours are matrix products, which do not.
+  at::globalContext().setAllowTF32CuBLAS(true);
   const auto workload = make_workload(settings);
   for (std::string request; std::getline(std::cin, request);) {
     Sample sample = workload->sample();

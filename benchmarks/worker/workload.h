@@ -16,6 +16,7 @@ struct Job {
   bool stock = false;
   reference_models::ModelConfig model{};
   bool half = false;
+  bool sharded = false;
   double lr = 0;
   std::int64_t frames = 0;
   std::int64_t tensors = 0;
@@ -40,6 +41,8 @@ std::unique_ptr<Workload> make_step(const Job& job);
 std::unique_ptr<Workload> make_stock_step(const Job& job);
 /// Backward and step on `tensors` tiny parameters, where arithmetic costs nothing.
 std::unique_ptr<Workload> make_bookkeeping(const Job& job);
+/// The growth of the CPU's heap from making the model and training it at O2.
+std::unique_ptr<Workload> make_state(const Job& job);
 /// The bytes a second of LibTorch's simplest loops, over `elements` floats.
 std::unique_ptr<Workload> make_bandwidth(const Job& job);
 /// The checksums that compare replicas.

@@ -1,0 +1,130 @@
+#!/bin/bash
+# Runs Lockstep's GPU checks and benchmarks in under 8 minutes, or the same on the CPU if there is
+# no GPU. Each part has its own time limit and log, and a failure does not stop the rest.
+# Usage: [PYTHON=python3] run.sh [OUT_DIR [PART...]]
+# Parts that are named run one after another, and each may take the whole 8 minutes.
+set -u
+
+here=$(cd "$(dirname "$0")" && pwd)
+bin=$here/bin
+python=${PYTHON:-python3}
+out=${1:-$here/results}
+named=("${@:2}")
+
+# In seconds. The longest lane, the streams and the benchmarks add up to 440.
+declare -A limits=(
+  [kernels]=50 [amp]=40 [memcheck]=80 [racecheck]=60
+  [graphs]=230
+  [precision]=110 [compare-O0]=60 [compare-O2]=60
+  [plugin]=130 [collectives]=100
+  [streams]=50 [bench]=160)
+
+for name in "${named[@]}"; do
+  if [ -z "${limits[$name]:-}" ]; then
+    echo "run.sh: there is no part '$name'; choose from: ${!limits[*]}" >&2
+    exit 2
+  fi
+  limits[$name]=460
+done
+
+if ! facts=$("$python" -W ignore -c '
+import pathlib, sys, torch
+if not torch.__version__.startswith("2.11."):
+    sys.exit("it has torch " + torch.__version__)
+root = pathlib.Path(torch.__file__).parent
+print(":".join(map(str, [root / "lib", *root.parent.glob("nvidia/*/lib")])))
+print(torch.cuda.device_count())
+print(torch.cuda.get_device_name() if torch.cuda.is_available() else "no GPU")'); then
+  echo "run.sh: $python has no torch 2.11; name one that has in PYTHON" >&2
+  exit 2
+fi
+{ read -r libraries && read -r gpus && read -r hardware; } <<<"$facts"
+device=cpu
+[ "$gpus" = 0 ] || device=cuda
+
+mkdir -p "$out" && out=$(cd "$out" && pwd) || exit 2
+export LD_LIBRARY_PATH=$libraries:$here/lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
+export LOCKSTEP_TEST_DEVICE=$device PYTHONDONTWRITEBYTECODE=1
+# Ranks that claim different hosts to share a GPU must still talk over loopback only.
+export NCCL_SOCKET_IFNAME=lo NCCL_IB_DISABLE=1 NCCL_DEBUG=${NCCL_DEBUG:-WARN}
+# The tests' Python peers are source files, which are not packed.
+unset LOCKSTEP_PYTHON
+echo "Device: $device ($hardware)" | tee "$out/verdicts.txt"
+
+verdict() { printf '%-12s %s\n' "$1" "$2" | tee -a "$out/verdicts.txt"; }
+
+# limited NAME COMMAND...
+limited() {
+  local name=$1 log=$out/$1.log start=$SECONDS result=passed tests=
+  shift
+  timeout --kill-after=3 "${limits[$name]}" "$@" >"$log" 2>&1
+  case $? in
+    0) ;;
+    124) result="FAILED: out of time" ;;
+    *) result=FAILED ;;
+  esac
+  if grep -q '^\[ RUN ' "$log"; then
+    tests=", $(grep -c '^\[ *OK \]' "$log") of $(grep -c '^\[ RUN ' "$log") tests passed"
+    tests+=", $(grep -c '^\[ *SKIPPED \].* ms)$' "$log") skipped"
+  fi
+  verdict "$name" "$result ($((SECONDS - start)) s$tests)"
+}
+
+sanitize() {
+  local sanitizer
+  sanitizer=$(PATH=$PATH:${CUDA_HOME:-/usr/local/cuda}/bin command -v compute-sanitizer)
+  if [ $device = cpu ] || [ -z "$sanitizer" ]; then
+    verdict "$1" "not run: it needs a GPU and the CUDA toolkit's compute-sanitizer"
+    return
+  fi
+  # Without LibTorch's caching allocator each tensor has bounds of its own.
+  limited "$1" env PYTORCH_NO_CUDA_MEMORY_CACHING=1 "$sanitizer" --tool "$1" --error-exitcode 1 \
+    --kernel-name kns=lockstep "$bin/kernels_tests" --gtest_filter='*/gpu'
+}
+
+bench() {
+  # The most wanted first, since the time may run out. `state` measures the same on any device.
+  local options=(--only tail_paper_fp32 tail_paper_o2 step_paper_half step_paper_fp32
+    tail_narrow_fp32 step_small_fp32 step_small_half overheads passes)
+  [ $device = cuda ] || options=(--smoke --only tail_paper_fp32 step_small_half)
+  limited bench "$python" "$here/benchmarks/run.py" --bin "$bin" --out "$out" --device $device \
+    "${options[@]}"
+  [ ! -f "$out/summary.md" ] || cat "$out/summary.md"
+}
+
+in_turn() {
+  local name graphs='Graph.*:Loop.*' precision='Precision.*:Sharding.*:Hooks.*'
+  for name in "$@"; do
+    case $name in
+      kernels | amp) limited "$name" "$bin/${name}_tests" ;;
+      memcheck | racecheck) sanitize "$name" ;;
+      graphs) limited graphs "$bin/plugin_tests" --gtest_filter="$graphs" ;;
+      precision) limited precision "$bin/plugin_tests" --gtest_filter="$precision" ;;
+      plugin) limited plugin "$bin/plugin_tests" --gtest_filter="-$graphs:$precision" ;;
+      collectives) limited collectives "$bin/ddp_tests" ;;
+      compare-*)
+        limited "$name" "$bin/lockstep-vocoder" compare --ranks 2 --opt-level "${name#*-}" \
+          --device $device --out "$out/$name"
+        ;;
+      streams) limited streams "$bin/gpu_tests" ;;
+      bench) bench ;;
+    esac
+  done
+}
+
+if [ ${#named[@]} -gt 0 ]; then
+  in_turn "${named[@]}"
+else
+  # The checks time nothing, so on a GPU they run side by side.
+  for lane in "kernels amp memcheck racecheck" graphs "precision compare-O0 compare-O2" \
+    "plugin collectives"; do
+    # shellcheck disable=SC2086
+    in_turn $lane &
+    [ $device = cuda ] || wait
+  done
+  wait
+  in_turn streams bench
+fi
+
+echo "Logs are in $out; it took $SECONDS s"
+! grep -q FAILED "$out/verdicts.txt"
