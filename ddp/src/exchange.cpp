@@ -11,6 +11,7 @@ namespace lockstep::detail {
 namespace {
 
 constexpr std::int64_t kWindowBytes = std::int64_t{16} << 20;
+constexpr std::int64_t kLeastCopyBytes = std::int64_t{1} << 20;
 
 /// Walks through the bytes of a list of tensors, a window at a time.
 class ByteCursor {
@@ -78,9 +79,16 @@ void exchange_pieces(const World& world, const std::vector<std::vector<at::Tenso
   Channel& channel = WorldAccess::channel(world);
   std::vector<ByteCursor> cursors(pieces.begin(), pieces.end());
   std::int64_t longest = 0;
-  for (const auto& cursor : cursors) longest = std::max(longest, cursor.size());
+  std::int64_t total = 0;
+  for (const auto& cursor : cursors) {
+    longest = std::max(longest, cursor.size());
+    total += cursor.size();
+  }
 
-  const std::int64_t stride = padded(kWindowBytes / world.size());
+  // Each window costs a copy for each rank. So with many ranks it grows, at most to the whole,
+  // rather than be cut into ever smaller copies.
+  const std::int64_t window = std::min(total, kLeastCopyBytes * world.size());
+  const std::int64_t stride = padded(std::max(window, kWindowBytes) / world.size());
   for (std::int64_t done = 0; done < longest; done += stride) {
     const std::int64_t length = std::min(stride, padded(longest - done));
     const at::Tensor own = at::empty({length}, at::dtype(c10::kByte).device(world.device()));
