@@ -11,3 +11,10 @@ endfunction()
 
 lockstep_add_example(stand_in)
 lockstep_add_example(callbacks)
+
+# A checkpoint left by an earlier test run would leave this one nothing to train.
+set(checkpoints "${CMAKE_CURRENT_BINARY_DIR}/transformer_checkpoints")
+lockstep_add_example(transformer "${checkpoints}" 120)
+add_test(NAME example_transformer_clean COMMAND "${CMAKE_COMMAND}" -E rm -rf "${checkpoints}")
+set_tests_properties(example_transformer_clean PROPERTIES FIXTURES_SETUP no_transformer_checkpoints)
+set_tests_properties(example_transformer PROPERTIES FIXTURES_REQUIRED no_transformer_checkpoints)
