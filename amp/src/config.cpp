@@ -1,3 +1,4 @@
+#include <c10/util/env.h>
 #include <fnmatch.h>
 #include <lockstep/amp/detail/config.h>
 #include <lockstep/kernels/detail/optimizer_options.h>
@@ -91,7 +92,8 @@ void check_patterns(const Options& options, const ParameterSet& parameters) {
 }  // namespace
 
 Config::Config(const Options& given, const ParameterSet& parameters, bool sharded)
-    : options(given), deferred(parameters.device().is_cuda()) {
+    : options(given),
+      deferred(parameters.device().is_cuda() || c10::utils::has_env("LOCKSTEP_TEST_DEFER")) {
   check_amp_options(options);
   check_patterns(options, parameters);
   lockstep::detail::refuse_closures(parameters.optimizers());

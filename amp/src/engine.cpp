@@ -84,8 +84,15 @@ at::Tensor Engine::cast_input(const at::Tensor& input) const {
   return config.half && !config.autocast ? cast(input, *config.half) : input;
 }
 
+/// A host that sees non-finite final gradients may discard them rather than step. The scale must
+/// still come down, or every later batch would overflow too.
+void Engine::Impl::close_abandoned() {
+  if (store.is_final() || !std::exchange(finalized, false)) return;
+  passes.measure({}, step_decision(config, 1, true));
+}
+
 /// A copy, since the step moves the scale while a graph may still hold this one.
-at::Tensor Engine::Impl::scale_like(const at::Tensor& tensor) const {
+at::Tensor Engine::Impl::scale_like(const at::Tensor& tensor) {
   return scaler()[0].to(tensor.device(), c10::promoteTypes(tensor.scalar_type(), c10::kFloat),
                         /*non_blocking=*/false, /*copy=*/true);
 }
@@ -132,6 +139,7 @@ std::vector<kernels::Segment> Engine::Impl::gradient_table() const {
 
 void Engine::finalize(double factor) {
   const PlainMath plain;
+  impl_->close_abandoned();
   impl_->store.allocate_wide();
   const auto table = impl_->gradient_table();
   impl_->passes.measure(table, {.factor = factor, .advance_scaler = false});
@@ -139,6 +147,7 @@ void Engine::finalize(double factor) {
     impl_->passes.rescale(table, kNoLimit);
   }
   impl_->store.make_final(true);
+  impl_->finalized = true;
 }
 
 std::vector<at::Tensor> Engine::master_params() {
@@ -190,6 +199,8 @@ StepResult Engine::step(double factor, std::int64_t number) {
         std::make_shared<Outcome>(Outcome::Kind::dropped, number, self.passes.status()));
   }
   const FusedState::Plan plan = self.fused.plan(number);
+  self.close_abandoned();
+  self.finalized = false;
   self.passes.measure(self.gradient_table(),
                       step_decision(self.config, factor, self.store.is_final()));
   self.unsettled = std::make_shared<Outcome>(Outcome::Kind::measured, number, self.passes.status());

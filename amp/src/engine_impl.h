@@ -19,8 +19,12 @@ struct Engine::Impl {
         fused(set, gradients, weights) {}
 
   /// The status's `scale` and `clean_steps`, as a view on the device.
-  at::Tensor scaler() const { return passes.status().narrow(0, 0, 2); }
-  at::Tensor scale_like(const at::Tensor& tensor) const;
+  at::Tensor scaler() {
+    close_abandoned();
+    return passes.status().narrow(0, 0, 2);
+  }
+  at::Tensor scale_like(const at::Tensor& tensor);
+  void close_abandoned();
   void refresh();
   void set_skips(std::int64_t count);
   std::vector<kernels::Segment> gradient_table() const;
@@ -35,6 +39,8 @@ struct Engine::Impl {
   FusedState fused;
 
   std::shared_ptr<const Outcome> unsettled;
+  /// Gradients were made final, and no step has measured them.
+  bool finalized = false;
   std::int64_t updates = 0;
   /// Overflows in a row.
   std::int64_t skips = 0;

@@ -229,10 +229,11 @@ StateDict Weights::read(bool keep) const {
   gather(
       with_masters(), [&](std::size_t i) { return precise(i); },
       [&](std::size_t i, const at::Tensor& whole) { store(parameters_[i], whole); });
-  for (std::size_t i = 0; i < entries_.size(); ++i) {
-    if (!entries_[i].master.defined()) store(parameters_[i], parameters_[i].tensor);
+  const ParameterSet all = parameters_.rescanned();
+  for (std::size_t i = 0; i < all.size(); ++i) {
+    if (i >= entries_.size() || !entries_[i].master.defined()) store(all[i], all[i].tensor);
   }
-  for (const auto& buffer : parameters_.buffers()) store(buffer, buffer.tensor);
+  for (const auto& buffer : all.buffers()) store(buffer, buffer.tensor);
   return state;
 }
 
@@ -252,7 +253,8 @@ const at::Tensor* find_stored(const StateDict& weights, const NamedTensor& entry
 
 void Weights::check(const StateDict& weights) const {
   std::set<std::string> known;
-  for (const auto* list : {&parameters_.parameters(), &parameters_.buffers()}) {
+  const ParameterSet all = parameters_.rescanned();
+  for (const auto* list : {&all.parameters(), &all.buffers()}) {
     for (const NamedTensor& entry : *list) {
       const at::Tensor* stored = find_stored(weights, entry);
       if (stored == nullptr) {
@@ -277,14 +279,15 @@ void Weights::check(const StateDict& weights) const {
 }
 
 void Weights::load(const StateDict& weights) {
-  for (std::size_t i = 0; i < entries_.size(); ++i) {
-    const at::Tensor& stored = *find_stored(weights, parameters_[i]);
-    const bool has_master = entries_[i].master.defined();
+  const ParameterSet all = parameters_.rescanned();
+  for (std::size_t i = 0; i < all.size(); ++i) {
+    const at::Tensor& stored = *find_stored(weights, all[i]);
+    const bool has_master = i < entries_.size() && entries_[i].master.defined();
     // Through fp32, so that the weight is exactly its rounded master.
-    parameters_[i].tensor.detach().copy_(has_master ? stored.to(c10::kFloat) : stored);
+    all[i].tensor.detach().copy_(has_master ? stored.to(c10::kFloat) : stored);
     if (has_master) entries_[i].master.copy_(part_of(i, stored, c10::kFloat));
   }
-  for (const auto& buffer : parameters_.buffers()) {
+  for (const auto& buffer : all.buffers()) {
     buffer.tensor.detach().copy_(*find_stored(weights, buffer));
   }
 }

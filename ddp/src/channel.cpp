@@ -10,6 +10,8 @@
 #include <algorithm>
 #include <cmath>
 #include <cstdio>
+#include <future>
+#include <thread>
 
 namespace lockstep::detail {
 namespace {
@@ -78,7 +80,8 @@ Channel::Channel(WorldOptions options) : options_(std::move(options)) {
     const std::string message =
         c10::str("rank ", rank(), " could not connect to the others (", cause,
                  "); check that the ranks can reach each other, and name the network interface in "
-                 "LOCKSTEP_INTERFACE if the machine has several");
+                 "LOCKSTEP_INTERFACE if the machine has several",
+                 device().is_cuda() ? "; each rank also needs a GPU of its own" : "");
     if (monitor_) {
       monitor_->await_fault(Seconds(0.5));
       monitor_->check();
@@ -108,9 +111,30 @@ void Channel::connect() {
     return backends.data ? backends.data->failure() : std::nullopt;
   };
   monitor_ = std::make_unique<Monitor>(options_, std::move(meeting.links), std::move(transports));
-  Backends backends = connect_backends(options_, meeting);
+  Backends backends = await_backends(std::move(meeting));
   const std::lock_guard lock(backends_mutex_);
   backends_ = std::move(backends);
+}
+
+/// A back end cannot be aborted while it connects, so it does that on a thread that can be left.
+Backends Channel::await_backends(Meeting meeting) {
+  using namespace std::chrono_literals;
+  std::packaged_task<Backends()> task([options = options_, met = std::move(meeting)]() mutable {
+    choose_device(options);  // each thread has its own current GPU
+    return connect_backends(options, met);
+  });
+  auto result = task.get_future();
+  std::thread thread(std::move(task));
+  // The back ends' own errors say more, so they get a moment to come first.
+  auto deadline = Clock::now() + options_.limits.rendezvous + 2s;
+  while (result.wait_for(20ms) != std::future_status::ready) {
+    if (monitor_->failed()) deadline = std::min<decltype(deadline)>(deadline, Clock::now() + 1s);
+    if (Clock::now() < deadline) continue;
+    thread.detach();
+    throw std::runtime_error("the back end did not start within the rendezvous limit");
+  }
+  thread.join();
+  return result.get();
 }
 
 Channel::~Channel() {

@@ -62,7 +62,7 @@ class Participant {
 class Channel {
  public:
   /// Summed over ranks along with a header.
-  using Counts = std::array<std::int64_t, 32>;
+  using Counts = std::array<std::int64_t, 40>;
 
   explicit Channel(WorldOptions options);
   ~Channel();
@@ -131,6 +131,8 @@ class Channel {
   bool in_round = false;
   /// Backward passes call collectives of their own, so buckets must wait until they end.
   bool backward_communicates = false;
+  /// Rank 0 runs data-dependent initialisation alone.
+  bool initializing = false;
   std::int64_t sync_norm_layers = 0;
 
  private:
@@ -145,6 +147,7 @@ class Channel {
   };
 
   void connect();
+  Backends await_backends(Meeting meeting);
   void leave();
   Header exchange(const Call& call, const Counts& counts);
   void arrange_round(const Call& call);

@@ -93,4 +93,12 @@ bool DistributedDataParallel::step(const CallSite& site) {
   return false;
 }
 
+bool DistributedDataParallel::flush(const CallSite& site) {
+  return impl_->step(site);
+}
+
+void DistributedDataParallel::join(const CallSite& site) {
+  impl_->replica.join(site);
+}
+
 }  // namespace lockstep::ddp

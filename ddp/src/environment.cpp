@@ -104,16 +104,14 @@ void read_slurm(WorldOptions& options) {
 void read_device(WorldOptions& options) {
   const auto name = variable("LOCKSTEP_DEVICE");
   if (!name) return;
-  if (*name == "cpu") {
-    options.device = c10::Device(c10::kCPU);
+  if (*name == "cpu" || *name == "cuda") {
+    options.device = c10::Device(*name);
     return;
   }
-  int index = options.local_rank;
-  if (*name != "cuda") {
-    const char* digits = name->c_str() + (name->starts_with("cuda:") ? 5 : name->size());
-    const auto [end, error] = std::from_chars(digits, name->c_str() + name->size(), index);
-    if (error != std::errc() || *end != '\0') index = -1;
-  }
+  int index = -1;
+  const char* digits = name->c_str() + (name->starts_with("cuda:") ? 5 : name->size());
+  const auto [end, error] = std::from_chars(digits, name->c_str() + name->size(), index);
+  if (error != std::errc() || *end != '\0') index = -1;
   if (index < 0 || index > INT8_MAX) refuse_variable("LOCKSTEP_DEVICE", "cpu, cuda or cuda:N");
   options.device = c10::Device(c10::kCUDA, static_cast<c10::DeviceIndex>(index));
 }

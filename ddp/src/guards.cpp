@@ -50,6 +50,23 @@ std::string describe_tensor(const char* kind, const NamedTensor& entry) {
 
 }  // namespace
 
+std::vector<std::string> describe_shapes(const char* kind,
+                                         const std::vector<NamedTensor>& entries) {
+  std::vector<std::string> lines;
+  lines.reserve(entries.size());
+  for (const auto& entry : entries) lines.push_back(describe_tensor(kind, entry));
+  return lines;
+}
+
+std::uint64_t hash_shapes(const std::vector<NamedTensor>& entries) {
+  Hash hash;
+  for (const auto& entry : entries) {
+    hash.add(static_cast<std::uint64_t>(entry.tensor.scalar_type())).add(entry.tensor.dim());
+    for (const std::int64_t size : entry.tensor.sizes()) hash.add(size);
+  }
+  return hash.value();
+}
+
 std::vector<std::string> describe_optimizers(const ParameterSet& parameters) {
   std::vector<std::string> lines;
   const auto names = option_names(parameters.optimizers());
@@ -81,8 +98,8 @@ std::vector<std::string> describe_setup(const ParameterSet& parameters,
                     (tensor.is_contiguous() ? "" : c10::str(" with strides ", tensor.strides())) +
                     (tensor.requires_grad() ? "" : ", frozen"));
   }
-  for (const auto& buffer : parameters.buffers())
-    lines.push_back(describe_tensor("buffer", buffer));
+  for (auto& line : describe_shapes("buffer", parameters.buffers()))
+    lines.push_back(std::move(line));
   for (const torch::optim::Optimizer& optimizer : parameters.optimizers()) {
     lines.push_back(c10::str("optimizer ", type_name(optimizer), " with state for ",
                              optimizer.state().size(), " parameters"));
@@ -170,7 +187,8 @@ void UnusedReport::report() const {
     throw TrainingError(c10::str(
         "no parameter got a non-zero gradient in the first ", steps_,
         " steps; check that the optimizer was built from this model's parameters, that the loss "
-        "depends on them, and that zero_grad() is not called between backward and step"));
+        "depends on them, and that zero_grad() is not called between backward and step. If "
+        "that is intended, as in a warm-up, set report_unused_at = 0"));
   }
   if (channel_.rank() != 0) return;
   constexpr std::size_t kListed = 500;

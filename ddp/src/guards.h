@@ -14,6 +14,10 @@
 
 namespace lockstep::detail {
 
+/// The tensors' types and shapes, as a line each and as a quick hash.
+std::vector<std::string> describe_shapes(const char* kind, const std::vector<NamedTensor>& entries);
+std::uint64_t hash_shapes(const std::vector<NamedTensor>& entries);
+
 /// One line for each fact that ranks must share at start-up.
 std::vector<std::string> describe_setup(const ParameterSet& parameters,
                                         const ddp::Options& options);

@@ -79,15 +79,18 @@ void unite_changes(Channel& channel, const ParameterSet& parameters, GradientSto
 Ledger read_ledger(const Channel& channel, GradientStore& store) {
   store.refresh();
   store.audit();
+  const bool idle = channel.joined() && store.is_final();
+  const Tally tally = idle ? Tally{} : store.tally();
   return {.layout = Vote::of(store.layout_hash()),
           .machine = Vote::of(channel.device().is_cpu() ? cpu_hash() : 0),
-          .tally = store.tally(),
+          .tally = tally,
           .problems = store.problem().empty() ? 0 : 1,
           .touched = store.touched() ? 1 : 0,
-          .edited = store.edited() ? 1 : 0,
-          .local = store.any_local() ? 1 : 0,
-          .finalized = store.is_final() ? 1 : 0,
-          .contributors = store.tally().units > 0 ? 1 : 0,
+          .edited = store.edited() && !idle ? 1 : 0,
+          .local = store.any_local() && !idle ? 1 : 0,
+          .finalized = store.is_final() && !idle ? 1 : 0,
+          .finalized_joined = idle ? 1 : 0,
+          .contributors = tally.units > 0 ? 1 : 0,
           .joined = channel.joined() ? 1 : 0};
 }
 
@@ -99,7 +102,8 @@ void reconcile(Channel& channel, const ParameterSet& parameters, GradientStore& 
     refuse_step(store, (sum.problems < channel.size() ? c10::str("on rank ", first, ", ") : "") +
                            channel.broadcast_text(store.problem(), first));
   }
-  if (sum.finalized != 0 && sum.finalized != channel.size()) {
+  if (sum.finalized == 0 && store.is_final()) store.clear();
+  if (sum.finalized != 0 && sum.finalized + sum.finalized_joined != channel.size()) {
     refuse_step(store,
                 "some ranks discarded their final gradients and others kept them; after "
                 "finalize_gradients(), all ranks either call step() or zero_grad()");

@@ -15,6 +15,7 @@ struct Ledger {
   /// Only in a step; joined ranks abstain from the first.
   Vote options{};
   Vote weights{};
+  Vote buffers{};
   Tally tally{};
   /// Of the backward that opens this round.
   std::int64_t opening_samples = 0;
@@ -24,6 +25,8 @@ struct Ledger {
   std::int64_t edited = 0;
   std::int64_t local = 0;
   std::int64_t finalized = 0;
+  /// Counted apart, since they keep final gradients that the others' hosts have discarded.
+  std::int64_t finalized_joined = 0;
   std::int64_t contributors = 0;
   std::int64_t joined = 0;
 };

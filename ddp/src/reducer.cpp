@@ -63,6 +63,26 @@ void Reducer::plan() {
   std::iota(order_.begin(), order_.end(), 0);
 }
 
+std::vector<std::int64_t> Reducer::schedule() {
+  if (layout_ != store_.layout_hash()) plan();
+  std::vector<std::int64_t> values(order_.begin(), order_.end());
+  for (const std::size_t i : store_.managed()) values.push_back(arrivals_[i].nested);
+  return values;
+}
+
+void Reducer::set_schedule(const std::vector<std::int64_t>& main,
+                           const std::vector<std::int64_t>& own) {
+  plan();
+  const auto& managed = store_.managed();
+  if (main.size() != order_.size() + managed.size()) return;
+  const std::vector<std::size_t> order(main.begin(), main.begin() + std::ssize(order_));
+  if (!std::is_permutation(order.begin(), order.end(), order_.begin())) return;
+  order_ = order;
+  for (std::size_t k = 0; k < managed.size(); ++k) {
+    arrivals_[managed[k]].nested = std::clamp<std::int64_t>(own[order_.size() + k], 0, INT32_MAX);
+  }
+}
+
 void Reducer::run(const std::function<void(BackwardListener&)>& backward) {
   if (layout_ != store_.layout_hash()) plan();
   sent_ = 0;

@@ -31,6 +31,11 @@ class Reducer : private BackwardListener {
   /// throws on any rank, all discard their gradients and throw.
   void run(const std::function<void(BackwardListener&)>& backward);
 
+  /// The order of the buckets, then each managed parameter's count of nested gradients.
+  std::vector<std::int64_t> schedule();
+  /// Takes the order from `main` and the counts from `own`, which are equally long.
+  void set_schedule(const std::vector<std::int64_t>& main, const std::vector<std::int64_t>& own);
+
  private:
   struct Bucket {
     std::vector<std::size_t> slots;

@@ -1,3 +1,5 @@
+#include <ATen/ops/stack.h>
+#include <ATen/ops/tensor.h>
 #include <lockstep/ddp/detail/exchange.h>
 #include <lockstep/ddp/detail/replica.h>
 #include <lockstep/kernels/detail/hash.h>
@@ -57,12 +59,8 @@ class Replica::Impl : public Participant {
             "; call model->to(world.device()) before attaching");
     std::vector<std::string> lines = setup_.settings;
     for (auto& line : describe_setup(parameters, setup_.options)) lines.push_back(std::move(line));
-    const Vote vote = channel_.meet_with({"attaching to a model", site},
-                                         [&] { return Vote::of(hash_all(lines)); });
-    if (!vote.unanimous()) {
-      explain_lines(channel_, lines, true, "at start-up",
-                    "build the same model, optimizer and options on every rank");
-    }
+    require_same(lines, {"attaching to a model", site}, "at start-up",
+                 "build the same model, optimizer and options on every rank");
     copy_from_main();
     number_ = channel_.enroll(*this);
   }
@@ -73,7 +71,17 @@ class Replica::Impl : public Participant {
 
   void initialize(const std::function<void()>& work, const CallSite& site) {
     agree(world_, name("initialize()"), site);
-    world_.on_main(work, site);
+    {
+      channel_.initializing = true;
+      const Scope done([this] { channel_.initializing = false; });
+      world_.on_main(work, site);
+    }
+    parameters_ = parameters_.rescanned();
+    auto lines = describe_shapes("parameter", parameters_.parameters());
+    for (auto& line : describe_shapes("buffer", parameters_.buffers()))
+      lines.push_back(std::move(line));
+    require_same(lines, {name("the end of initialize()"), site}, "after initialize()",
+                 "register and size tensors on all ranks, and only fill them in there");
     copy_from_main();
     first_step_ = true;
   }
@@ -121,12 +129,13 @@ class Replica::Impl : public Participant {
   }
 
   double begin_step(const CallSite& site) {
-    const bool compares = channel_.size() > 1 && (first_step_ || checksum_due());
     std::vector<std::int64_t> checksums;
     const Ledger sum = channel_.meet_with(call("step()", CallKind::step, site), [&] {
       Ledger ledger = read_ledger(channel_, store_);
       if (!channel_.joined()) ledger.options = Vote::of(options_hash());
-      if (compares) {
+      if (setup_.options.broadcast_buffers)
+        ledger.buffers = Vote::of(hash_shapes(parameters_.buffers()));
+      if (channel_.size() > 1 && (first_step_ || grown() || checksum_due())) {
         checksums = weight_checksums(parameters_);
         ledger.weights = Vote::of(hash_all(checksums));
       }
@@ -134,8 +143,10 @@ class Replica::Impl : public Participant {
     });
     reconcile(channel_, parameters_, store_, sum);
     if (!sum.options.unanimous()) fail_options(!channel_.joined());
+    if (!sum.buffers.unanimous()) fail_buffers();
     if (!sum.weights.unanimous()) return realign(checksums);
     first_step_ = false;
+    aligned_parameters_ = parameters_.size();
 
     const double factor = !store_.is_final() ? settle(sum) : factor_ != 0 ? 1 : 0;
     alike_ = sum.machine.unanimous();
@@ -176,6 +187,8 @@ class Replica::Impl : public Participant {
     if (!vote.unanimous()) throw drifted(explain_weights(channel_, parameters_, checksums));
   }
 
+  Reducer& reducer() { return reducer_; }
+  const World& world() const { return world_; }
   std::int64_t steps() const { return steps_; }
   void set_steps(std::int64_t steps) { steps_ = steps; }
 
@@ -203,7 +216,14 @@ class Replica::Impl : public Participant {
     return hash.add(parameters_.grouping_hash()).value();
   }
 
+  void require_same(const std::vector<std::string>& lines, const Call& at, const std::string& when,
+                    const std::string& remedy) {
+    const Vote vote = channel_.meet_with(at, [&] { return Vote::of(hash_all(lines)); });
+    if (!vote.unanimous()) explain_lines(channel_, lines, true, when, remedy);
+  }
+
   void copy_from_main() {
+    aligned_parameters_ = parameters_.size();
     auto tensors = tensors_of(parameters_.parameters());
     for (const auto& buffer : parameters_.buffers()) tensors.push_back(buffer.tensor);
     broadcast_tensors(world_, tensors, 0);
@@ -244,6 +264,15 @@ class Replica::Impl : public Participant {
                   "scheduler on all of them");
   }
 
+  [[noreturn]] void fail_buffers() {
+    store_.clear();
+    explain_lines(channel_, describe_shapes("buffer", parameters_.buffers()), true,
+                  c10::str("at step ", steps_ + 1),
+                  "resize buffers on all ranks alike, or set broadcast_buffers = false");
+  }
+
+  bool grown() const { return parameters_.size() > aligned_parameters_; }
+
   DivergenceError drifted(const DivergenceError& difference) const {
     return {c10::str(difference.what(), " after step ", steps_,
                      "; something wrote to it, or to its final gradient, on some ranks only. Make "
@@ -251,17 +280,19 @@ class Replica::Impl : public Participant {
             difference.ranks()};
   }
 
-  /// A difference at the first step is taken for data-dependent initialisation.
+  /// A difference at the first step, or in new parameters, is taken for their initialisation.
   double realign(const std::vector<std::int64_t>& checksums) {
     const DivergenceError difference = explain_weights(channel_, parameters_, checksums);
     store_.clear();
-    if (!std::exchange(first_step_, false)) throw drifted(difference);
+    const bool first = std::exchange(first_step_, false);
+    if (!first && !grown()) throw drifted(difference);
     copy_from_main();
     if (channel_.rank() == 0) {
       channel_.log(c10::str(difference.what(),
-                            " at the first step, as after data-dependent initialisation; all ranks "
-                            "take rank 0's values and this step is skipped. To avoid that, run the "
-                            "first forward pass inside initialize()"));
+                            first ? " at the first step, as after data-dependent initialisation"
+                                  : " after parameters were added",
+                            "; all ranks take rank 0's values and this step is skipped. To avoid "
+                            "that, run the first forward pass inside initialize()"));
     }
     return 0;
   }
@@ -322,6 +353,8 @@ class Replica::Impl : public Participant {
   /// Steps in this process.
   std::int64_t own_steps_ = 0;
   bool first_step_ = true;
+  /// How many of the parameters have been copied from rank 0, or compared.
+  std::size_t aligned_parameters_ = 0;
   bool alike_ = true;
   double factor_ = 0;
 };
@@ -362,6 +395,28 @@ void Replica::end_step() {
 
 void Replica::compare(const std::string& call, const CallSite& site) {
   impl_->compare(call, site);
+}
+
+void Replica::join(const CallSite& site) {
+  impl_->world().join(site);
+  compare("the end of join()", site);
+}
+
+at::Tensor Replica::schedules(const CallSite& site) {
+  return at::stack(
+      impl_->world().all_gather(at::tensor(impl_->reducer().schedule(), c10::kLong), site));
+}
+
+void Replica::set_schedules(const at::Tensor& all) {
+  const World& world = impl_->world();
+  if (all.scalar_type() != c10::kLong || all.dim() != 2 || all.size(0) != world.size()) return;
+  // The order must be the same on all ranks, whatever the file says.
+  const auto row = [&](int rank) {
+    const at::Tensor values = all[rank].contiguous();
+    return std::vector(values.const_data_ptr<std::int64_t>(),
+                       values.const_data_ptr<std::int64_t>() + values.numel());
+  };
+  impl_->reducer().set_schedule(row(0), row(world.rank()));
 }
 
 std::int64_t Replica::steps() const {

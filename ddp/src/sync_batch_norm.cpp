@@ -16,6 +16,7 @@ struct NormLine : torch::CustomClassHolder {
 
   at::Tensor sum(const at::Tensor& values, const char* direction) const {
     detail::Channel& channel = detail::WorldAccess::channel(world);
+    if (channel.initializing) return values.clone();
     // A rank in the middle of a pass has no whole gradients to serve a round with.
     channel.meet({.what = c10::str("the ", direction, " of ", name), .site = {}, .serves = false});
     at::Tensor total = values.clone(c10::MemoryFormat::Contiguous);

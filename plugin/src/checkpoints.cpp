@@ -62,7 +62,11 @@ std::string state_prefix(const std::string& name) {
 }  // namespace
 
 StateDict Plugin::Impl::collect_state() {
+  // As the resumed run will lay it out.
+  store.refresh();
+  const at::Tensor schedules = replica.schedules({});
   StateDict state = engine.state(world.is_main());
+  state.tensors["ddp/schedules"] = schedules;
   state.tensors["steps"] = at::tensor(replica.steps(), c10::kLong);
   states.for_each([&](const NamedState& named) {
     insert_under(state, state_prefix(named.name), named.hooks.save());
@@ -75,7 +79,6 @@ StateDict Plugin::Impl::collect_state() {
 void Plugin::Impl::check_state(const StateDict& state) {
   engine.check_state(state);
   amp::detail::stored_steps(state);
-  detail::load_random_state(world, with_prefix(state, "random/"), true);
   states.for_each([&](const NamedState& named) {
     if (!state.values.contains("states/" + named.name)) {
       throw CheckpointError("it has no state '" + named.name +
@@ -88,6 +91,9 @@ void Plugin::Impl::check_state(const StateDict& state) {
 void Plugin::Impl::load_state(const StateDict& state) {
   engine.load_state(state);
   replica.set_steps(amp::detail::stored_steps(state));
+  if (const auto found = state.tensors.find("ddp/schedules"); found != state.tensors.end()) {
+    replica.set_schedules(found->second);
+  }
   share_options();
   auto unclaimed = with_prefix(state, "states/").values;
   states.for_each([&](const NamedState& named) {
@@ -95,7 +101,6 @@ void Plugin::Impl::load_state(const StateDict& state) {
     unclaimed.erase(named.name);
   });
   share_options();
-  detail::load_random_state(world, with_prefix(state, "random/"), false);
   for (const auto& [name, nothing] : unclaimed) {
     if (!world.is_main()) break;
     detail::log(world, "the checkpoint's state '" + name +
@@ -111,26 +116,63 @@ std::optional<std::string> Plugin::Impl::try_load(const fs::path& one, const Cal
   if (problem) return problem;
   detail::broadcast_state(world, state, site);
   problem = attempt(
-      world, "checking a checkpoint", true, [&] { check_state(state); }, site);
+      world, "checking a checkpoint", true,
+      [&] {
+        check_state(state);
+        detail::load_random_state(world, with_prefix(state, "random/"), true);
+      },
+      site);
   if (problem) return one.string() + " cannot be loaded: " + *problem;
   load_state(state);
+  detail::load_random_state(world, with_prefix(state, "random/"), false);
   return std::nullopt;
+}
+
+void Plugin::Impl::prepare_save(const CallSite& site) {
+  synchronize();
+  replica.compare("save()", site);
+  const auto early = detail::first_problem(
+      world, "save()",
+      store.accumulating()
+          ? std::optional("save() was called between the micro-batches of a step, whose gradients "
+                          "a checkpoint cannot hold; save after a step, or call flush() first")
+          : std::nullopt,
+      site);
+  detail::require(!early, early.value_or(""));
+  states.for_each([&](const NamedState& named) {
+    if (named.plugin != nullptr) named.plugin->impl().prepare_save(site);
+  });
+}
+
+bool Plugin::Impl::saves(const Impl& other) {
+  bool found = this == &other;
+  states.for_each([&](const NamedState& named) {
+    found = found || (named.plugin != nullptr && named.plugin->impl().saves(other));
+  });
+  return found;
+}
+
+HookHandle Plugin::add_plugin(Plugin& other, const std::string& name) {
+  detail::require(!other.impl().saves(impl()), "plugin '", name,
+                  "' is this one, or already saves it; add one plugin to the other, and call "
+                  "save() and resume() on that one");
+  return impl().add_state(
+      {name,
+       {.save = [&other] { return other.impl().collect_state(); },
+        .check = [&other](const StateDict& state) { other.impl().check_state(state); },
+        .load =
+            [&other](const StateDict& state) {
+              other.synchronize();
+              other.impl().load_state(state);
+            }},
+       &other});
 }
 
 fs::path Plugin::save(const fs::path& root, const SaveOptions& options, const CallSite& site) {
   Impl& self = impl();
   detail::require(options.keep_last >= 0, "keep_last is ", options.keep_last,
                   "; it must be 0 (all) or more");
-  self.synchronize();
-  self.replica.compare("save()", site);
-  const auto early = detail::first_problem(
-      self.world, "save()",
-      self.store.accumulating()
-          ? std::optional("save() was called between the micro-batches of a step, whose gradients "
-                          "a checkpoint cannot hold; save after a step, or call flush() first")
-          : std::nullopt,
-      site);
-  detail::require(!early, early.value_or(""));
+  self.prepare_save(site);
 
   StateDict state;
   throw_if(attempt(

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <lockstep/kernels/scope.h>
 #include <lockstep/plugin/hook_handle.h>
 
 #include <memory>
@@ -20,6 +21,9 @@ class HookList {
   /// In the order of adding. Hooks may add and remove hooks; an added one waits for the next time.
   template <typename Visit>
   void for_each(Visit visit) const {
+    if (entries_.empty()) return;
+    ++running_;
+    const Scope done([this] { --running_; });
     const auto entries = entries_;
     for (const auto& entry : entries) {
       if (entry->active) visit(entry->hook);
@@ -30,6 +34,8 @@ class HookList {
   void run(const Arguments&... arguments) const {
     for_each([&](const Hook& hook) { hook(arguments...); });
   }
+
+  bool running() const { return running_ > 0; }
 
   bool empty() const {
     bool none = true;
@@ -43,6 +49,7 @@ class HookList {
     bool active = true;
   };
   std::vector<std::shared_ptr<Entry>> entries_;
+  mutable int running_ = 0;
 };
 
 }  // namespace lockstep::detail

@@ -55,7 +55,7 @@ Plugin::Impl::Impl(const World& of_world, const Models& models, const Optimizers
       engine(config, parameters, store, shards_of(world, sharded, replica)) {}
 
 void Plugin::Impl::share_options() {
-  if (stand_in) stand_in->synchronize();
+  if (stand_in != nullptr) stand_in->synchronize();
 }
 
 void Plugin::Impl::synchronize() {
@@ -105,7 +105,9 @@ Plugin::Plugin(const World& world, torch::nn::Module& model, torch::optim::Optim
 
 Plugin::Plugin(const World& world, const Models& models, const Optimizers& optimizers,
                const PluginOptions& options, const CallSite& site)
-    : impl_(std::make_unique<Impl>(world, models, optimizers, options, site)) {}
+    : world_(world),
+      optimizers_(optimizers),
+      impl_(std::make_unique<Impl>(world, models, optimizers, options, site)) {}
 
 Plugin::~Plugin() = default;
 
@@ -117,6 +119,8 @@ Plugin::Impl& Plugin::impl() const {
 Plugin::PrecisionScope::PrecisionScope(Plugin& plugin) : plugin_(plugin) {
   Impl& self = plugin.impl();
   detail::check_world(self.world);
+  // A hook may write to the weights, as it could on the CPU.
+  if (!self.on_update.empty() || !self.on_overflow.empty()) self.synchronize();
   self.before_forward.run();
   self.engine.before_forward();
   autocast_.emplace(self.parameters.device().type(), self.config.autocast);
@@ -183,14 +187,17 @@ void Plugin::synchronize() {
 }
 
 torch::optim::Optimizer& Plugin::as_optimizer() {
-  auto& stand_in = impl().stand_in;
-  if (stand_in) return *stand_in;
-  return stand_in.emplace(optimizers(), [this] { step(); });
+  Impl& self = impl();
+  if (!stand_in_) {
+    auto stand_in = std::make_unique<detail::StandIn>(optimizers(), [this] { step(); });
+    self.stand_in = stand_in.get();
+    stand_in_ = std::move(stand_in);
+  }
+  return *stand_in_;
 }
 
 void Plugin::join(const CallSite& site) {
-  world().join(site);
-  impl().replica.compare("the end of join()", site);
+  impl().replica.join(site);
 }
 
 bool Plugin::stop_requested() const {
@@ -215,11 +222,11 @@ std::optional<c10::ScalarType> Plugin::half_dtype() const {
 }
 
 const World& Plugin::world() const {
-  return impl().world;
+  return world_;
 }
 
 const Optimizers& Plugin::optimizers() const {
-  return impl().parameters.optimizers();
+  return optimizers_;
 }
 
 std::vector<std::pair<std::string, at::Tensor>> Plugin::named_parameters() const {
@@ -234,6 +241,7 @@ at::Tensor Plugin::grad_norms() {
 }
 
 void Plugin::detach(const CallSite& site) {
+  detail::require(!impl().in_hook(), "detach() was called from a hook; call it between steps");
   synchronize();
   impl().replica.compare("detach()", site);
   impl().engine.detach();

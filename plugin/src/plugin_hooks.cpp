@@ -63,15 +63,21 @@ HookHandle Plugin::on_step(std::function<void(const StepResult&)> hook) {
   return add_hook(impl().on_step, std::move(hook));
 }
 
-HookHandle Plugin::add_state(const std::string& name, StateHooks hooks) {
+HookHandle Plugin::Impl::add_state(NamedState state) {
+  const std::string& name = state.name;
   detail::require(!name.empty() && name.find('/') == std::string::npos, "the state name '", name,
                   "' is empty or has a slash; choose another");
-  detail::require(hooks.save && hooks.load, "state '", name, "' needs both a save and a load hook");
-  impl().states.for_each([&](const Impl::NamedState& known) {
+  detail::require(state.hooks.save && state.hooks.load, "state '", name,
+                  "' needs both a save and a load hook");
+  states.for_each([&](const NamedState& known) {
     detail::require(known.name != name, "state '", name,
                     "' was already added; choose another name");
   });
-  return impl().states.add({name, std::move(hooks)});
+  return states.add(std::move(state));
+}
+
+HookHandle Plugin::add_state(const std::string& name, StateHooks hooks) {
+  return impl().add_state({name, std::move(hooks)});
 }
 
 HookHandle Plugin::add_scheduler(torch::optim::LRScheduler& scheduler, const std::string& name) {
@@ -94,6 +100,12 @@ HookHandle Plugin::add_scheduler(torch::optim::LRScheduler& scheduler, const std
 
 HookHandle Plugin::add_sampler(const samplers::DistributedSampler& sampler,
                                const std::string& name) {
+  const auto& options = sampler.options();
+  detail::require(options.rank == world().rank() && options.world_size == world().size(),
+                  "the sampler was made for rank ", options.rank, " of ", options.world_size,
+                  " but this is rank ", world().rank(), " of ", world().size(),
+                  ", so ranks would repeat each other's data; give it {.rank = world.rank(), "
+                  ".world_size = world.size()}");
   // Copies share their position.
   const auto copy = std::make_shared<samplers::DistributedSampler>(sampler);
   return add_state(

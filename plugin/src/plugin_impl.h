@@ -18,7 +18,13 @@ struct Plugin::Impl {
   void synchronize();
   /// Makes the real optimizers' options and the stand-in's agree.
   void share_options();
+  bool in_hook() const {
+    return before_forward.running() || after_forward.running() || on_gradients.running() ||
+           on_update.running() || on_overflow.running() || on_step.running() || states.running();
+  }
 
+  /// Collective. Throws unless the replicas agree and are between steps.
+  void prepare_save(const CallSite& site);
   StateDict collect_state();
   void check_state(const StateDict& state);
   void load_state(const StateDict& state);
@@ -28,7 +34,12 @@ struct Plugin::Impl {
   struct NamedState {
     std::string name;
     StateHooks hooks;
+    /// Set by add_plugin().
+    Plugin* plugin = nullptr;
   };
+  HookHandle add_state(NamedState state);
+  /// Whether `other` is part of this plugin's checkpoints.
+  bool saves(const Impl& other);
 
   World world;
   bool sharded;
@@ -38,7 +49,8 @@ struct Plugin::Impl {
   // Ranks are compared, and given rank 0's fp32 weights, before the engine casts them.
   detail::Replica replica;
   amp::detail::Engine engine;
-  std::optional<detail::StandIn> stand_in;
+  /// The Plugin's own.
+  detail::StandIn* stand_in = nullptr;
 
   detail::HookList<std::function<void()>> before_forward;
   detail::HookList<std::function<void()>> after_forward;

@@ -1,3 +1,4 @@
+#include <c10/util/env.h>
 #include <torch/optim/schedulers/step_lr.h>
 
 #include "plugin/scenario.h"
@@ -41,7 +42,7 @@ RANKS_TEST(Hooks, RunInTheStatedOrderUntilRemoved, .sizes = {2}) {
   run.step();
   run.step(true);
   EXPECT_EQ(trace,
-            test_device().is_cpu()
+            test_device().is_cpu() && !c10::utils::has_env("LOCKSTEP_TEST_DEFER")
                 ? "before after first second update step before after first second overflow step "
                 : "before after first second step update before after first second step overflow ");
 
@@ -55,6 +56,15 @@ RANKS_TEST(Hooks, RunInTheStatedOrderUntilRemoved, .sizes = {2}) {
   run.step();
   run.step();
   EXPECT_EQ(trace, "once");
+}
+
+RANKS_TEST(Hooks, OnUpdateWritesReachTheNextForward, .sizes = {2}) {
+  Hooked run(rank);
+  const at::Tensor& weight = run.net.weights[0];
+  run.plugin.on_update([&](const StepResult&) { weight.detach().clamp_(-0.125, 0.125); });
+  run.plugin.backward(run.net.loss(batch(rank.number, 0)));
+  run.plugin.step();
+  EXPECT_EQ(run.plugin.forward([&] { return weight.abs().max().item<double>(); }), 0.125);
 }
 
 RANKS_TEST(Hooks, SeeAndEditFinalGradients, .sizes = {2}) {

@@ -100,6 +100,61 @@ RANKS_TEST(Mistake, SteppingTheOptimizerItself, .sizes = {2}) {
               mentions("own step()", "as_optimizer()"));
 }
 
+RANKS_TEST(Mistake, SteppingAnOptimizerWithoutState, .sizes = {2}) {
+  Net net;
+  torch::optim::SGD optimizer(net.parameters(), 0.1);
+  const Plugin plugin(rank.world(), net, optimizer);
+  const auto loop = [&] {
+    for (int step = 0; step < 20; ++step) {
+      net.loss(batch(rank.number, step)).backward();
+      optimizer.step();
+      optimizer.zero_grad();
+    }
+  };
+  EXPECT_THAT(thrown<UsageError>(loop), mentions("own step()", "as_optimizer()"));
+}
+
+RANKS_TEST(Mistake, SteppingBothTheOptimizerAndThePlugin, .sizes = {1, 2}) {
+  for (const Front front : {Front::plugin, Front::ddp}) {
+    for (const bool finalize : {false, true}) {
+      Run run(rank, front);
+      run.attachment.backward(run.loss());
+      if (finalize) run.attachment.finalize_gradients();
+      run.optimizer->step();
+      EXPECT_THAT(thrown<UsageError>([&] { run.attachment.step(); }), mentions("applied again"));
+    }
+  }
+}
+
+RANKS_TEST(Mistake, WrongPairings, .sizes = {2}) {
+  torch::nn::Module gan;
+  const auto generator = gan.register_module("generator", std::make_shared<Net>());
+  const auto critic = gan.register_module("critic", std::make_shared<Net>());
+  const auto first = make_adam(generator->parameters());
+  const auto second = make_adam(critic->parameters());
+  const auto refusal = [&](torch::nn::Module& model) {
+    return thrown<UsageError>([&] { const Plugin refused(rank.world(), model, *second); });
+  };
+  EXPECT_THAT(refusal(*generator), mentions("none of the model's parameters"));
+
+  Plugin plugin(rank.world(), gan, *first, {.opt_level = OptLevel::O2});
+  EXPECT_THAT(refusal(gan), mentions("'generator.w0'", "its own submodules"));
+  const samplers::DistributedSampler sampler({.size = 8, .global_batch_size = 2});
+  EXPECT_THAT(thrown<UsageError>([&] { plugin.add_sampler(sampler); }),
+              mentions("made for rank 0 of 1", "world.rank()"));
+}
+
+RANKS_TEST(Mistake, UsingADetachedPlugin, .sizes = {2}) {
+  Net net;
+  const auto optimizer = make_adam(net.parameters());
+  Plugin plugin(rank.world(), net, *optimizer);
+  torch::optim::Optimizer& stand_in = plugin.as_optimizer();
+  plugin.on_step([&](const StepResult&) { plugin.detach(); });
+  EXPECT_THAT(thrown<UsageError>([&] { stand_in.step(); }), mentions("from a hook"));
+  plugin.detach();
+  EXPECT_THAT(thrown<UsageError>([&] { stand_in.step(); }), mentions("was detached"));
+}
+
 RANKS_TEST(Mistake, BadBackwardCalls, .sizes = {1, 2}) {
   Run run(rank, Front::plugin);
   const auto refusal = [&](const at::Tensor& loss, const BackwardOptions& options = {}) {

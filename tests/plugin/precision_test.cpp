@@ -1,5 +1,7 @@
 // Mixed precision across ranks.
 
+#include <torch/nn/modules/batchnorm.h>
+
 #include <ATen/autocast_mode.h>
 #include <lockstep/plugin/detail/checkpoint_files.h>
 #include <torch/serialize.h>
@@ -207,6 +209,40 @@ RANKS_TEST(Precision, SampleCountsAndAccumulationUnderALossScale) {
               1e-5);
     plugin.step();
   }
+}
+
+RANKS_TEST(Precision, SyncBatchNormAtO2UnderALossScale) {
+  const auto forward = [](const Net& net, auto& norm, const at::Tensor& x) {
+    return net.loss({1, 2}, norm->forward(net.layer(0, x)));
+  };
+  Net net;
+  auto norm = net.register_module("norm", ddp::SyncBatchNorm(rank.world(), kWidth));
+  net.to(test_device());
+  const auto optimizer = make_adam(net.parameters());
+  Plugin plugin(
+      rank.world(), net, *optimizer,
+      {.opt_level = OptLevel::O2, .half_dtype = c10::kHalf, .loss_scale = LossScale::fixed(256)});
+  plugin.initialize([&] { forward(net, norm, batch(0, 9)); });
+  const std::int64_t rows = 3 + rank.number;
+  plugin.backward(
+      plugin.forward([&] { return forward(net, norm, batch(rank.number, 0, 0, rows)); }),
+      {.samples = rows});
+  plugin.finalize_gradients();
+
+  std::vector<at::Tensor> shares;
+  shares.reserve(rank.size);
+  for (int r = 0; r < rank.size; ++r) shares.push_back(batch(r, 0, 0, 3 + r));
+  const auto stock_gradients = [&](c10::ScalarType dtype) {
+    Net stock;
+    stock.to(dtype);
+    auto stock_norm = stock.register_module("norm", torch::nn::BatchNorm1d(kWidth));
+    stock.to(test_device());
+    (256 * forward(stock, stock_norm, at::cat(shares).to(dtype))).backward();
+    return joined(grads_of(stock.parameters())) / 256;
+  };
+  const at::Tensor expected = stock_gradients(c10::kFloat);
+  EXPECT_LE(relative_error(joined(grads_of(net.parameters())), expected),
+            2 * relative_error(stock_gradients(c10::kHalf), expected));
 }
 
 RANKS_TEST(Sharding, GivesTheUnshardedBitsAndDetachesWhole) {

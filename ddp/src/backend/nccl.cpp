@@ -3,6 +3,7 @@
 #include <c10/util/env.h>
 #include <lockstep/kernels/detail/text.h>
 
+#include <algorithm>
 #include <atomic>
 #include <torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>
 
@@ -32,7 +33,12 @@ class NcclTransport : public C10dTransport {
   }
 
   std::optional<std::string> failure() override {
-    if (backend().getError() == c10d::ErrorType::SUCCESS) return std::nullopt;
+    const auto error = backend().getError();
+    if (error == c10d::ErrorType::SUCCESS) return std::nullopt;
+    if (error == c10d::ErrorType::TIMEOUT) {
+      return "an NCCL transfer did not end within the stall limit; look for a hung GPU or a broken "
+             "link with NCCL_DEBUG=WARN, or raise LOCKSTEP_STALL_SECONDS";
+    }
     return "NCCL reported an error; run with NCCL_DEBUG=WARN to see it";
   }
 
@@ -60,7 +66,10 @@ std::shared_ptr<Transport> connect_nccl(const StorePtr& store, const WorldOption
 
   // A high-priority stream, so that buckets do not queue behind backward's kernels.
   auto settings = c10d::ProcessGroupNCCL::Options::create(true);
-  settings->timeout = kNoBackendTimeout;
+  // A host waits for a stuck transfer in .item(), where the monitor takes it to be working. Only
+  // the watchdog sees that, and failure() passes it on. The floor covers the loading of kernels.
+  settings->timeout = std::chrono::ceil<std::chrono::milliseconds>(
+      std::clamp<Seconds>(options.limits.stall, std::chrono::minutes(1), kNoBackendTimeout));
   auto backend =
       c10::make_intrusive<c10d::ProcessGroupNCCL>(store, options.rank, options.size, settings);
   const c10::Device device = options.device.value_or(c10::kCUDA);

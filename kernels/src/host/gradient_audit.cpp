@@ -29,37 +29,55 @@ std::uint64_t sample_print(const at::Tensor& dense) {
   return hash.value();
 }
 
-std::uint64_t weight_print(const at::Tensor& weight) {
-  return weight.is_cpu() && weight.is_non_overlapping_and_dense() ? sample_print(weight)
-                                                                  : weight._version();
+std::vector<std::uint64_t> full_prints(const std::vector<at::Tensor>& dense, c10::Device device) {
+  std::vector<std::uint64_t> prints(dense.size());
+  if (dense.empty()) return prints;
+  const at::Tensor sums = kernels::checksums(dense, device).cpu();
+  std::memcpy(prints.data(), sums.const_data_ptr(), sums.nbytes());
+  return prints;
 }
 
 }  // namespace
 
 std::vector<std::uint64_t> GradientStore::fingerprints(
     const std::vector<std::size_t>& indices) const {
-  std::vector<std::uint64_t> prints(indices.size());
-  if (!thorough_) {
-    for (std::size_t k = 0; k < indices.size(); ++k)
-      prints[k] = sample_print(slots_[indices[k]].view);
-  } else if (!indices.empty()) {
-    std::vector<at::Tensor> views;
-    views.reserve(indices.size());
-    for (const std::size_t i : indices) views.push_back(slots_[i].view);
-    const at::Tensor sums = kernels::checksums(views, parameters_.device()).cpu();
-    std::memcpy(prints.data(), sums.const_data_ptr(), sums.nbytes());
+  std::vector<std::uint64_t> prints;
+  std::vector<at::Tensor> views;
+  for (const std::size_t i : indices) {
+    if (thorough_) {
+      views.push_back(slots_[i].view);
+    } else {
+      prints.push_back(sample_print(slots_[i].view));
+    }
   }
-  return prints;
+  return thorough_ ? full_prints(views, parameters_.device()) : prints;
+}
+
+std::vector<std::uint64_t> GradientStore::weight_prints(
+    const std::vector<std::size_t>& indices) const {
+  std::vector<std::uint64_t> prints;
+  std::vector<at::Tensor> weights;
+  for (const std::size_t i : indices) {
+    const at::Tensor& weight = parameters_[i].tensor;
+    const bool dense = weight.is_non_overlapping_and_dense();
+    if (thorough_) {
+      weights.push_back(dense ? weight : weight.detach().contiguous());
+    } else {
+      prints.push_back(weight.is_cpu() && dense ? sample_print(weight) : weight._version());
+    }
+  }
+  return thorough_ ? full_prints(weights, parameters_.device()) : prints;
 }
 
 void GradientStore::seal(const std::vector<std::size_t>& indices) {
   if (final_) return;
   const auto prints = fingerprints(indices);
+  const auto weights = weight_prints(indices);
   for (std::size_t k = 0; k < indices.size(); ++k) {
     Slot& slot = slots_[indices[k]];
     slot.print = prints[k];
     slot.version = slot.shown._version();
-    slot.weight_print = weight_print(parameters_[indices[k]].tensor);
+    slot.weight_print = weights[k];
   }
 }
 
@@ -88,6 +106,8 @@ void GradientStore::forget_changes() {
 
 void GradientStore::audit() {
   const c10::AutoGradMode no_grad(false);
+  audit_mirrors();
+  audit_optimizers();
   std::size_t dropped = 0;
   const auto kept = audit_identities(dropped);
   if (final_) {
@@ -105,18 +125,11 @@ void GradientStore::audit() {
 std::vector<std::size_t> GradientStore::audit_identities(std::size_t& dropped) {
   std::vector<std::size_t> kept;
   kept.reserve(managed_.size());
-  std::size_t stepped = 0;
   for (const std::size_t i : managed_) {
     Slot& slot = slots_[i];
     if (!slot.shown.defined()) continue;
     const at::Tensor grad = grad_of(i);
-    const bool gone = !grad.defined();
-    if (!final_ && (gone || grad._version() != slot.version) &&
-        (options_.scaled || options_.masters || (slot.local && options_.ranks > 1)) &&
-        weight_print(parameters_[i].tensor) != slot.weight_print) {
-      ++stepped;
-    }
-    if (gone) {
+    if (!grad.defined()) {
       ++dropped;
       if (!final_) note_change(slot, kDropped);
       drop(i);
@@ -135,14 +148,71 @@ std::vector<std::size_t> GradientStore::audit_identities(std::size_t& dropped) {
       slot.version = -1;
     }
   }
-  if (2 * stepped > dropped + kept.size()) {
+  return kept;
+}
+
+std::size_t GradientStore::count_optimizer_entries() const {
+  std::size_t count = 0;
+  for (const torch::optim::Optimizer& optimizer : parameters_.optimizers()) {
+    count += optimizer.state().size();
+  }
+  return count;
+}
+
+bool GradientStore::weights_rewritten(const std::vector<std::size_t>& indices,
+                                      std::size_t out_of) const {
+  const auto prints = weight_prints(indices);
+  std::size_t changed = 0;
+  for (std::size_t k = 0; k < indices.size(); ++k) {
+    changed += prints[k] != slots_[indices[k]].weight_print ? 1 : 0;
+  }
+  return 2 * changed > out_of;
+}
+
+/// Looks for an optimizer.step() that was left in the loop. Writing the weights after a backward is
+/// no proof of one, since sharpness-aware methods do that. New optimizer state as well is, and so
+/// is a host that never gets to our step.
+void GradientStore::audit_optimizers() {
+  constexpr int kMostRewrites = 8;
+  const bool grew = counted_unit_ && count_optimizer_entries() > optimizer_entries_;
+  std::size_t shown = 0;
+  std::vector<std::size_t> kept;
+  std::vector<std::size_t> spent;
+  for (const std::size_t i : managed_) {
+    const Slot& slot = slots_[i];
+    if (!slot.shown.defined()) continue;
+    ++shown;
+    const at::Tensor& grad = grad_of(i);
+    if (grad.defined() && (final_ || grad._version() == slot.version)) {
+      if (grew) kept.push_back(i);
+    } else if (!final_ &&
+               (options_.scaled || options_.masters || (slot.local && options_.ranks > 1))) {
+      spent.push_back(i);
+    }
+  }
+  if (weights_rewritten(spent, shown) && (grew || ++rewrites_ > kMostRewrites)) {
     urgent_ = true;
     complain(
         "the optimizer's own step() ran on gradients that were not final, or on half weights "
         "without their masters; call step() on the plugin, or hand the trainer "
         "plugin.as_optimizer()");
   }
-  return kept;
+  // Half weights may hardly move, so one is enough here.
+  if (weights_rewritten(kept, 0)) {
+    complain(
+        "the optimizer's own step() ran on gradients that are about to be applied again; remove "
+        "it, since step() on the plugin takes its place");
+  }
+}
+
+/// A gradient that was replaced or reset on a master counts as that of its parameter.
+void GradientStore::audit_mirrors() {
+  for (const std::size_t i : managed_) {
+    const Slot& slot = slots_[i];
+    if (slot.mirror.defined() && !slot.mirror.mutable_grad().is_same(slot.shown)) {
+      grad_of(i) = slot.mirror.mutable_grad();
+    }
+  }
 }
 
 /// Handles changed values, and returns how many slots the host zeroed.

@@ -4,6 +4,7 @@
 #include <c10/util/ScopeExit.h>
 #include <c10/util/ThreadLocalDebugInfo.h>
 #include <lockstep/kernels/detail/gradient_store.h>
+#include <lockstep/kernels/detail/tensors.h>
 #include <lockstep/kernels/detail/text.h>
 #include <torch/csrc/autograd/function_hook.h>
 #include <torch/csrc/autograd/graph_task.h>
@@ -15,7 +16,9 @@ namespace autograd = torch::autograd;
 
 // Autograd carries debug info into its threads and into nested backward passes, so a hook can
 // tell whose backward it runs in without any global.
-constexpr auto kOwnerKind = c10::DebugInfoKind::PRODUCER_INFO;
+c10::DebugInfoKind owner_kind() {
+  return c10::DebugInfoKind::PRODUCER_INFO;
+}
 
 bool all_finite(const at::Tensor& tensor) {
   return (tensor.is_sparse() ? tensor._values() : tensor).isfinite().all().item<bool>();
@@ -60,7 +63,15 @@ GradientStore::GradientStore(ParameterSet& parameters, StoreOptions options)
     : parameters_(parameters), options_(std::move(options)), owner_(std::make_shared<Owner>()) {
   require(options_.accumulation_steps >= 1, "accumulation_steps is ", options_.accumulation_steps,
           "; it must be 1 or more");
-  for (const auto& parameter : parameters_.parameters()) PostHook::require_none(parameter);
+  for (const auto& parameter : parameters_.parameters()) {
+    PostHook::require_none(parameter);
+    // Whichever came first has cast, or would cast, the other's weights without their masters.
+    require(PostHook::of(parameter.tensor) == nullptr ||
+                !(options_.masters || is_half(parameter.tensor.scalar_type())),
+            "this model has '", parameter.name,
+            "', which another plugin trains, and half weights can have only one owner; give each "
+            "plugin only its own submodules");
+  }
   clear();
   for (const auto& parameter : parameters_.parameters()) {
     if (parameter.groups.size() < 2) continue;
@@ -100,7 +111,7 @@ void GradientStore::unhook(std::size_t index) {
 
 bool GradientStore::in_foreign_backward() const {
   return !in_backward_ &&
-         dynamic_cast<Owner*>(c10::ThreadLocalDebugInfo::get(kOwnerKind)) != nullptr;
+         dynamic_cast<Owner*>(c10::ThreadLocalDebugInfo::get(owner_kind())) != nullptr;
 }
 
 void GradientStore::before_gradient(std::size_t index) {
@@ -179,6 +190,7 @@ void GradientStore::take(std::size_t index) {
 void GradientStore::count_backward(std::optional<std::int64_t> samples) {
   (samples ? tally_.declared : tally_.undeclared) = 1;
   tally_.samples += samples.value_or(0);
+  optimizer_entries_ = count_optimizer_entries();
   if (samples != 0 && !std::exchange(counted_unit_, true)) ++tally_.units;
 }
 
@@ -223,7 +235,7 @@ void GradientStore::backward(const BackwardPass& pass, BackwardListener* listene
 void GradientStore::run_pass(const BackwardPass& pass) {
   const c10::AutoGradMode grad_mode(true);
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
-  const c10::DebugInfoGuard owner(kOwnerKind, owner_);
+  const c10::DebugInfoGuard owner(owner_kind(), owner_);
 
   // Always a new tensor, so that the hook below does not stay on the host's loss.
   at::Tensor root = pass.loss.sum();

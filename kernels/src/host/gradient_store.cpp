@@ -9,6 +9,16 @@
 #include <algorithm>
 
 namespace lockstep::detail {
+namespace {
+
+/// Gives a `.grad` that the host has kept its own memory, since the slot will be used again.
+void spare_if_kept(at::Tensor& ours, std::size_t own_handles) {
+  if (ours.use_count() <= own_handles) return;
+  const at::Tensor kept = std::exchange(ours, ours.variable_data());
+  kept.set_data(kept.detach().clone());
+}
+
+}  // namespace
 
 at::Tensor& GradientStore::grad_of(std::size_t index) const {
   return parameters_[index].tensor.mutable_grad();
@@ -121,8 +131,12 @@ void GradientStore::allocate_wide() {
   for (const std::size_t i : managed_) {
     Slot& slot = slots_[i];
     const at::Tensor& twin = twins[slot.buffer];
-    slot.wide = twin.defined() ? shaped(twin.narrow(0, slot.offset, slot.view.numel()), slot.view)
-                               : slot.view;
+    const at::Tensor old = std::exchange(
+        slot.wide, twin.defined()
+                       ? shaped(twin.narrow(0, slot.offset, slot.view.numel()), slot.view)
+                       : slot.view);
+    // The layout has grown since the gradients became final.
+    if (widened_ && slot.present) slot.wide.copy_(old);
   }
 }
 
@@ -157,8 +171,17 @@ void GradientStore::show_all() {
 
 void GradientStore::drop(std::size_t index) {
   Slot& slot = slots_[index];
+  const bool had_values = slot.present && !slot.in_flight;
   slot.present = slot.local = slot.shared = slot.in_flight = false;
   hide(index);
+  if (!had_values) return;
+  const bool twin = !slot.wide.is_same(slot.view);
+  spare_if_kept(slot.view, twin ? 1 : 2);
+  if (twin) {
+    spare_if_kept(slot.wide, 1);
+  } else if (!slot.wide.is_same(slot.view)) {
+    slot.wide = slot.view;
+  }
 }
 
 void GradientStore::depart(std::size_t index) {
@@ -218,6 +241,7 @@ void GradientStore::next_micro_batch() {
   audit();
   for (const std::size_t i : managed_) hide(i);
   visible_ = counted_unit_ = false;
+  rewrites_ = 0;
   ++micro_batch_;
 }
 
@@ -247,7 +271,11 @@ bool GradientStore::needs_finalizing() {
 }
 
 void GradientStore::make_final(bool widened) {
-  for (const std::size_t i : managed_) hide(i);
+  for (const std::size_t i : managed_) {
+    hide(i);
+    // Edits are not looked for from here on.
+    if (slots_[i].present) slots_[i].clean = false;
+  }
   final_ = true;
   widened_ = widened;
   show_all();
@@ -270,7 +298,7 @@ void GradientStore::clear() {
   }
   forget_changes();
   tally_ = {};
-  micro_batch_ = 0;
+  micro_batch_ = rewrites_ = 0;
   counted_unit_ = visible_ = edited_ = final_ = widened_ = urgent_ = false;
   problem_.clear();
   first_non_finite_.clear();

@@ -42,6 +42,7 @@ ParameterSet::ParameterSet(Models models, Optimizers optimizers)
   }
   refresh();
   require(!parameters_.empty(), "the model has no parameters; register them before attaching");
+  check_pairing();
 }
 
 std::vector<const void*> ParameterSet::list_groups() const {
@@ -58,9 +59,11 @@ std::vector<const void*> ParameterSet::list_groups() const {
 }
 
 void ParameterSet::refresh() {
-  auto groups = list_groups();
-  if (groups == groups_) return;
-  // A refused change must leave no trace, so that the host can undo it and go on.
+  // Through a copy: a refused change must leave no trace, so that the host can undo it and go on.
+  if (list_groups() != groups_) *this = rescanned();
+}
+
+ParameterSet ParameterSet::rescanned() const {
   ParameterSet next = *this;
   for (const auto& model : models_) {
     next.scan_module(model.name.empty() ? "" : model.name + ".", model.module);
@@ -68,8 +71,8 @@ void ParameterSet::refresh() {
   next.scan_optimizers();
   next.check_new(size());
   next.check_overlap();
-  next.groups_ = std::move(groups);
-  *this = std::move(next);
+  next.groups_ = list_groups();
+  return next;
 }
 
 void ParameterSet::scan_module(const std::string& prefix, const torch::nn::Module& module) {
@@ -126,6 +129,22 @@ void ParameterSet::check_new(std::size_t first) const {
         "parameter '", name, "' has type ", dtype,
         "; the types that can be trained are Float, Double, BFloat16 and Half");
   }
+}
+
+/// Tensors from outside the models may be trained beside them, or beside frozen ones.
+void ParameterSet::check_pairing() const {
+  bool trainable = false;
+  for (const auto& model : models_) {
+    for (const auto& tensor : model.module.get().parameters()) {
+      if (!tensor.defined()) continue;
+      if (parameters_[parameter_index_.at(tensor.unsafeGetTensorImpl())].optimizer >= 0) return;
+      trainable = trainable || tensor.requires_grad();
+    }
+  }
+  require(!trainable || std::none_of(parameters_.begin(), parameters_.end(),
+                                     [](const NamedTensor& entry) { return entry.optimizer >= 0; }),
+          "the optimizer has none of the model's parameters; pass the optimizer that was built "
+          "from this model, or freeze the model if only other tensors are to be trained");
 }
 
 void ParameterSet::check_overlap() const {

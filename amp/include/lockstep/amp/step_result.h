@@ -7,16 +7,14 @@
 namespace lockstep {
 
 namespace amp::detail {
+class Engine;
 struct Outcome;
-}
+}  // namespace amp::detail
 
 /// What one call of step() did. It owns its values, so it may be read at any later time. On a GPU,
 /// members marked "waits" wait for that step's kernels.
 class StepResult {
  public:
-  explicit StepResult(std::shared_ptr<const amp::detail::Outcome> outcome)
-      : outcome_(std::move(outcome)) {}
-
   /// The step's number, from 1. Skipped steps count; micro-batches share their step's number.
   std::int64_t step() const;
   /// The call only ended a micro-batch. It then neither applied nor skipped an update.
@@ -34,6 +32,10 @@ class StepResult {
   double loss_scale() const;
 
  private:
+  friend amp::detail::Engine;
+  explicit StepResult(std::shared_ptr<const amp::detail::Outcome> outcome)
+      : outcome_(std::move(outcome)) {}
+
   std::shared_ptr<const amp::detail::Outcome> outcome_;
 };
 

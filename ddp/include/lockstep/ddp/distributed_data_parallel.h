@@ -45,6 +45,11 @@ class DistributedDataParallel {
   /// updated, which it does not while accumulating, or without a sample on any rank. It does not
   /// look for non-finite gradients.
   bool step(const CallSite& site = {});
+  /// Collective. Takes the step now, with however many micro-batches have been accumulated.
+  bool flush(const CallSite& site = {});
+
+  /// Collective. World::join(), then compares the replicas.
+  void join(const CallSite& site = {});
 
  private:
   struct Impl;

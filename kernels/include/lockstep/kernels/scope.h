@@ -9,7 +9,10 @@ namespace lockstep {
 class [[nodiscard]] Scope {
  public:
   explicit Scope(std::function<void()> on_exit) : on_exit_(std::move(on_exit)) {}
-  ~Scope() { on_exit_(); }
+  ~Scope() {
+    if (on_exit_) on_exit_();
+  }
+  Scope(Scope&& other) noexcept : on_exit_(std::exchange(other.on_exit_, nullptr)) {}
   Scope(const Scope&) = delete;
   Scope& operator=(const Scope&) = delete;
 

@@ -5,11 +5,15 @@
 
 namespace lockstep {
 
+namespace detail {
+template <typename Hook>
+class HookList;
+}
+
 /// Removes a hook. Dropping the handle leaves the hook in place.
 class HookHandle {
  public:
   HookHandle() = default;
-  explicit HookHandle(std::weak_ptr<bool> active) : active_(std::move(active)) {}
 
   /// Safe at any time: twice, from inside a hook, or after the plugin is gone.
   void remove() const {
@@ -23,6 +27,10 @@ class HookHandle {
   }
 
  private:
+  template <typename Hook>
+  friend class detail::HookList;
+  explicit HookHandle(std::weak_ptr<bool> active) : active_(std::move(active)) {}
+
   std::weak_ptr<bool> active_;
 };
 

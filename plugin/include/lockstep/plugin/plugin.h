@@ -113,7 +113,8 @@ class Plugin {
 
   /// Collective. Reduces what is pending, unscales, clips, updates and clears the gradients. A
   /// non-finite gradient on any rank skips the update on all. Waits for the device only with an
-  /// optimizer that is not fused, in the first steps, and when it compares the replicas.
+  /// optimizer that is not fused, in the first steps, when it compares the replicas, and after an
+  /// edit to gradients that were not final.
   StepResult step(const CallSite& site = {});
   /// Collective. Takes the step now, with however many micro-batches have been accumulated.
   StepResult flush(const CallSite& site = {});
@@ -153,8 +154,8 @@ class Plugin {
   HookHandle after_forward(std::function<void()> hook);
   /// When the gradients become final, before clipping. They may be non-finite.
   HookHandle on_gradients(std::function<void()> hook);
-  /// After an applied update, and after an overflow. On a GPU these two run in the next
-  /// synchronize(), so they make no collective call.
+  /// After an applied update, and after an overflow. On a GPU these two run in the next forward,
+  /// step or synchronize(), which waits for the step's result, so they make no collective call.
   HookHandle on_update(std::function<void(const StepResult&)> hook);
   HookHandle on_overflow(std::function<void(const StepResult&)> hook);
   /// At the end of each step, applied or skipped.
@@ -165,9 +166,12 @@ class Plugin {
   /// Steps `scheduler` after each applied update, and checkpoints its count. It outlives the hook.
   HookHandle add_scheduler(torch::optim::LRScheduler& scheduler,
                            const std::string& name = "scheduler");
-  /// Checkpoints the position of `sampler`.
+  /// Checkpoints the position of `sampler`. Throws UsageError if it is made for another rank.
   HookHandle add_sampler(const samplers::DistributedSampler& sampler,
                          const std::string& name = "sampler");
+  /// Saves and loads all of `other` with this plugin, so that a GAN's two halves are always of one
+  /// moment. `other` outlives the hook.
+  HookHandle add_plugin(Plugin& other, const std::string& name);
 
   // Checkpoints. Only rank 0 needs to see the files. These wait for the device, and throw
   // CheckpointError on all ranks.
@@ -193,12 +197,17 @@ class Plugin {
   void load_weights(const std::filesystem::path& path, const CallSite& site = {});
 
   /// Collective. Leaves the models and optimizers as plain fp32 LibTorch objects with the trained
-  /// values. Later calls throw UsageError.
+  /// values. Later calls throw UsageError, as does this one from a hook.
   void detach(const CallSite& site = {});
 
  private:
   struct Impl;
   Impl& impl() const;
+
+  // The host may hold references to these three after detach().
+  World world_;
+  Optimizers optimizers_;
+  std::unique_ptr<torch::optim::Optimizer> stand_in_;
   std::unique_ptr<Impl> impl_;
 };
 

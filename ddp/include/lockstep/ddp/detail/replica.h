@@ -48,6 +48,13 @@ class Replica {
 
   /// Collective. Throws DivergenceError if the replicas' weights differ.
   void compare(const std::string& call, const CallSite& site);
+  /// Collective. World::join(), then compare().
+  void join(const CallSite& site);
+
+  /// Collective. What each rank's reducer has learnt, a row each. A gradient that comes late is
+  /// rounded differently, so an exact resume needs this. Rows that do not fit are ignored.
+  at::Tensor schedules(const CallSite& site);
+  void set_schedules(const at::Tensor& all);
 
   std::int64_t steps() const;
   void set_steps(std::int64_t steps);

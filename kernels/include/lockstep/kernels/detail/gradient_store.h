@@ -225,6 +225,11 @@ class GradientStore {
   std::vector<std::size_t> audit_identities(std::size_t& dropped);
   std::size_t audit_values(const std::vector<std::size_t>& kept);
   void audit_assigned();
+  std::size_t count_optimizer_entries() const;
+  std::vector<std::uint64_t> weight_prints(const std::vector<std::size_t>& indices) const;
+  bool weights_rewritten(const std::vector<std::size_t>& indices, std::size_t out_of) const;
+  void audit_optimizers();
+  void audit_mirrors();
   void note_change(Slot& slot, std::int64_t change);
   void complain(const std::string& problem);
 
@@ -245,10 +250,14 @@ class GradientStore {
   bool watching_ = false;
   bool thorough_ = true;
   double reference_ = 1;
+  /// At the last backward.
+  std::size_t optimizer_entries_ = 0;
 
   // Reset with each step.
   Tally tally_;
   std::int64_t micro_batch_ = 0;
+  /// How often this micro-batch's host wrote the weights and then discarded the gradients.
+  int rewrites_ = 0;
   bool counted_unit_ = false;
   bool visible_ = false;
   bool touched_ = false;

@@ -30,6 +30,8 @@ class ParameterSet {
 
   /// Takes in changes to the optimizers' groups. Cheap when there are none.
   void refresh();
+  /// A copy that also has what was registered in the models since the groups last changed.
+  ParameterSet rescanned() const;
 
   std::size_t size() const { return parameters_.size(); }
   const NamedTensor& operator[](std::size_t index) const { return parameters_[index]; }
@@ -45,6 +47,7 @@ class ParameterSet {
   void scan_module(const std::string& prefix, const torch::nn::Module& module);
   void scan_optimizers();
   void check_new(std::size_t first) const;
+  void check_pairing() const;
   void check_overlap() const;
 
   Models models_;
