@@ -257,7 +257,7 @@ void Engine::Impl::step_unfused() {
 std::optional<StepResult> Engine::settle() {
   Impl& self = *impl_;
   if (!self.unsettled) return std::nullopt;
-  const StepResult result(std::exchange(self.unsettled, nullptr));
+  StepResult result(std::exchange(self.unsettled, nullptr));
   const bool overflowed = result.overflowed();
   self.fused.settle(overflowed);
   self.updates += overflowed ? 0 : 1;

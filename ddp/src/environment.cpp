@@ -144,7 +144,7 @@ WorldOptions WorldOptions::from_env() {
     refuse_variable("RANK", "set under this MPI: export RANK=$PMI_RANK WORLD_SIZE=$PMI_SIZE");
   }
   read_device(options);
-  options.interface = variable("LOCKSTEP_INTERFACE").value_or("");
+  options.network_interface = variable("LOCKSTEP_INTERFACE").value_or("");
   read_limit(options.limits.rendezvous, "LOCKSTEP_RENDEZVOUS_SECONDS");
   read_limit(options.limits.heartbeat, "LOCKSTEP_HEARTBEAT_SECONDS");
   read_limit(options.limits.stall, "LOCKSTEP_STALL_SECONDS");

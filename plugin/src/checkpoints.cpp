@@ -208,8 +208,7 @@ std::optional<fs::path> Plugin::resume(const fs::path& root, const CallSite& sit
       self.world, "resume()", self.world.is_main(), [&] { found = candidates(root); }, site));
   std::optional<std::string> first_problem;
   for (std::size_t i = 0;; ++i) {
-    const std::string one =
-        self.world.broadcast(i < found.size() ? found[i].string() : "", 0, site);
+    std::string one = self.world.broadcast(i < found.size() ? found[i].string() : "", 0, site);
     if (one.empty()) break;
     const auto problem = self.try_load(one, site);
     if (!problem) return one;

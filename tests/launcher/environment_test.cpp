@@ -93,7 +93,7 @@ TEST(Environment, ReadsDeviceInterfaceAndLimits) {
       "LOCKSTEP_DEVICE=cuda LOCKSTEP_INTERFACE=ib0 LOCKSTEP_RENDEZVOUS_SECONDS=1 "
       "LOCKSTEP_HEARTBEAT_SECONDS=2.5 LOCKSTEP_STALL_SECONDS=3e3 LOCKSTEP_REPORT_SECONDS=4");
   EXPECT_EQ(options.device, c10::Device("cuda"));
-  EXPECT_EQ(options.interface, "ib0");
+  EXPECT_EQ(options.network_interface, "ib0");
   EXPECT_EQ(options.limits.rendezvous.count(), 1);
   EXPECT_EQ(options.limits.heartbeat.count(), 2.5);
   EXPECT_EQ(options.limits.stall.count(), 3000);

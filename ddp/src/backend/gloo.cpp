@@ -93,9 +93,9 @@ std::shared_ptr<Transport> connect_gloo(const StorePtr& store, const WorldOption
   auto settings = Gloo::Options::create(
       std::chrono::ceil<std::chrono::milliseconds>(options.limits.rendezvous));
   settings->threads = group == Group::control ? 1 : 2;
-  settings->devices.push_back(options.interface.empty()
+  settings->devices.push_back(options.network_interface.empty()
                                   ? Gloo::createDeviceForHostname(own_address)
-                                  : Gloo::createDeviceForInterface(options.interface));
+                                  : Gloo::createDeviceForInterface(options.network_interface));
   c10::intrusive_ptr<c10d::Backend> backend =
       c10::make_intrusive<Gloo>(store, options.rank, options.size, settings);
   backend->setTimeout(kNoBackendTimeout);

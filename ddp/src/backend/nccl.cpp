@@ -59,8 +59,9 @@ std::shared_ptr<Transport> connect_nccl(const StorePtr& store, const WorldOption
   c10::utils::set_env("TORCH_NCCL_RETHROW_CUDA_ERRORS", "0", false);
   c10::utils::set_env("TORCH_NCCL_ENABLE_MONITORING", "0", false);
   c10::utils::set_env("TORCH_NCCL_DUMP_ON_TIMEOUT", "0", false);
-  if (!options.interface.empty() || is_loopback(own_address)) {
-    const std::string name = "=" + (options.interface.empty() ? "lo" : options.interface);
+  if (!options.network_interface.empty() || is_loopback(own_address)) {
+    const std::string name =
+        "=" + (options.network_interface.empty() ? "lo" : options.network_interface);
     c10::utils::set_env("NCCL_SOCKET_IFNAME", name.c_str(), false);
   }
 

@@ -35,7 +35,7 @@ struct WorldOptions {
   /// Default: GPU `local_rank` where there is one, else the CPU.
   std::optional<c10::Device> device{};
   /// The network interface for Gloo. Default: the one that reaches `address`.
-  std::string interface{};
+  std::string network_interface{};
   /// Set when a launcher already serves a TCPStore at `address` and `port`, as torchrun does.
   /// Ranks then find rank 0 through this key of that store.
   std::optional<std::string> launcher_store_key{};
