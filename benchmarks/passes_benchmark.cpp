@@ -105,7 +105,8 @@ void libtorch_fused(benchmark::State& state, at::ScalarType dtype) {
 }
 
 void in_milliseconds(benchmark::internal::Benchmark* timed) {
-  timed->Unit(benchmark::kMillisecond)->UseRealTime();
+  // A fixed count, since each trial run to find one would set up gigabytes again.
+  timed->Unit(benchmark::kMillisecond)->UseRealTime()->Iterations(4);
 }
 
 BENCHMARK_CAPTURE(two_passes, fp32, at::kFloat)->Apply(in_milliseconds);

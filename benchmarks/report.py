@@ -42,8 +42,11 @@ def as_markdown(summary: dict[str, dict[str, Any]]) -> str:
     results = {key: result for key, result in summary.items() if key != "run"}
     hardware = run["gpus"][0] if run["device"] == "cuda" else f"{run['cpu']}, {run['cores']} cores"
     rates = results.get("tail_bandwidth_fraction", {}).get("bytes_per_second", {})
+    counts = results.get("tensors_tenfold_time", {}).get("seconds", {}).items()
+    busy = max(suite["cores_busy_with_other_work"] for suite in run["suites"].values())
     parts = [
         f"{hardware}; torch {run['torch']}; steps on {run['ranks']} rank(s), one thread each."
+        f" Other work took up to {busy:.2f} cores."
         f" Medians, with quartiles.{' Toy sizes: these mean nothing.' if run['smoke'] else ''}\n",
         table(
             ["Key", "Value", "Target", "Lockstep, ms", "Peer, ms"],
@@ -53,6 +56,7 @@ def as_markdown(summary: dict[str, dict[str, Any]]) -> str:
             ["Key", "Side", "Forward, ms", "Backward and reduction, ms", "Tail, ms", "Peak, MiB"],
             [row for key, result in results.items() for row in phase_rows(key, result)],
         ),
+        table(["Tensors", "Backward and step, ms"], [[n, with_spread(t, 1e3)] for n, t in counts]),
         table(["Stream", "GB/s"], [[name, with_spread(r, 1e-9)] for name, r in rates.items()]),
     ]
     return "\n".join(part for part in parts if part)

@@ -6,6 +6,7 @@ import os
 import platform
 import subprocess
 import sys
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -25,6 +26,7 @@ TOY = SMALL | {"blocks": 2, "width": 8}
 
 # Pass 1 reads a gradient. Pass 2 reads it again, and reads and writes a weight and two moments.
 FP32_BYTES_PER_ELEMENT = 4 + 4 + 2 * 3 * 4
+STREAMS = ("sum", "copy", "scale", "add")
 
 CHECK_SKIPPED = 77
 
@@ -109,7 +111,7 @@ def tail(key: str, model: dict[str, int], half: bool, bench: Bench) -> Results:
         reached = [
             FP32_BYTES_PER_ELEMENT * s["elements"] / s["seconds"] for s in samples["lockstep"]
         ]
-        streams = {name: column(samples["memory"], name) for name in ("copy", "scale", "add")}
+        streams = {name: column(samples["memory"], name) for name in STREAMS}
         fastest = max(streams, key=lambda name: streams[name]["value"])
         fractions = [a / s[fastest] for a, s in zip(reached, samples["memory"], strict=True)]
         rates = streams | {"lockstep": spread(reached)}
@@ -124,7 +126,7 @@ def step(key: str, model: dict[str, int], frames: int, half: bool, bench: Bench)
     }
     if model is PAPER and bench.device == "cpu" and not bench.smoke:
         # The heap still grows in the second step, which would cost PyTorch the most.
-        samples = alternate(contenders, rounds=6, warm_up=2)
+        samples = alternate(contenders, rounds=4, warm_up=2)
     else:
         samples = bench.race(contenders, 21)
     results = {
@@ -145,9 +147,13 @@ def overheads(bench: Bench) -> Results:
     few = 23 if bench.smoke else 2307
     samples = bench.race({"one": tensors(1), "few": tensors(few), "many": tensors(10 * few)}, 11)
     sums = bench.race({"paper": bench.contender("lockstep", "checksums", model=PAPER)}, 7, 1)
-    times = {name: column(samples[name], "seconds") for name in ("few", "many")}
+    times = {
+        str(count): column(samples[name], "seconds")
+        for name, count in (("few", few), ("many", 10 * few))
+    }
     return {
         "control_seconds": column(samples["one"], "seconds"),
+        "tail_bookkeeping_seconds": column(samples["few"], "tail"),
         "checksum_paper_seconds": column(sums["paper"], "seconds"),
         "tensors_tenfold_time": ratio(samples["many"], samples["few"]) | {"seconds": times},
     }
@@ -219,8 +225,14 @@ def describe_machine() -> dict[str, Any]:
     return json.loads(subprocess.check_output([sys.executable, "-c", script])) | {
         "cpu": names[0] if names else platform.machine(),
         "cores": len(os.sched_getaffinity(0)),
-        "load_at_start": os.getloadavg()[0],
     }
+
+
+def others_cpu_seconds() -> float:
+    """The user time of all processes on the machine, less that of our finished workers."""
+    user, nice = Path("/proc/stat").read_text().split()[1:3]
+    ours = os.times()
+    return (int(user) + int(nice)) / os.sysconf("SC_CLK_TCK") - ours.user - ours.children_user
 
 
 def main() -> int:
@@ -243,18 +255,23 @@ def main() -> int:
     # Ranks that shared a GPU would time each other.
     ranks = min(2, len(machine["gpus"])) if device == "cuda" else 2
     bench = Bench(arguments.bin.resolve(), device, ranks, arguments.smoke)
-    summary: Results = {"run": machine | {"device": device, "ranks": ranks, "smoke": bench.smoke}}
+    run = {"device": device, "ranks": ranks, "smoke": bench.smoke, "suites": {}}
+    summary: Results = {"run": machine | run}
 
     arguments.out.mkdir(parents=True, exist_ok=True)
     failed = []
     for name in arguments.only:
         print(f"bench: {name}", file=sys.stderr, flush=True)
+        start, others = time.monotonic(), others_cpu_seconds()
         try:
             for key, result in SUITES[name](bench).items():
                 summary[key] = result | ({} if bench.smoke else judge(key, result["value"], device))
         except (WorkerError, OSError, subprocess.SubprocessError) as error:
             print(f"bench: {name} failed: {error}", file=sys.stderr)
             failed.append(name)
+        seconds = time.monotonic() - start
+        busy = max(others_cpu_seconds() - others, 0) / seconds
+        summary["run"]["suites"][name] = {"seconds": seconds, "cores_busy_with_other_work": busy}
         # Written as it grows, so that a run cut short keeps what it has.
         (arguments.out / "summary.json").write_text(json.dumps(summary, indent=2) + "\n")
         (arguments.out / "summary.md").write_text(as_markdown(summary))

@@ -1,6 +1,5 @@
 #include <lockstep/ddp/detail/transport.h>
 #include <lockstep/plugin/plugin.h>
-#include <torch/csrc/autograd/engine.h>
 #include <torch/optim/adam.h>
 
 #include "shapes.h"
@@ -9,33 +8,31 @@
 namespace lockstep::benchmarks {
 namespace {
 
-/// Notes whether each buffer's last send began before backward ended.
+/// Notes whether each buffer's last send began while backward still had a gradient to compute.
 class OverlapWatch final : public detail::Transport {
  public:
   void wrap(std::shared_ptr<Transport> inner) { inner_ = std::move(inner); }
 
-  /// The first callback that a backward queues runs first, once its last gradient is there.
-  void watch(const at::Tensor& loss) {
-    sends_.clear();
-    in_backward_ = true;
-    loss.register_hook([this](const at::Tensor& /*grad*/) {
-      torch::autograd::Engine::get_default_engine().queue_callback(
-          [this] { in_backward_ = false; });
-    });
+  void count_gradients(const std::vector<at::Tensor>& parameters) {
+    for (const auto& parameter : parameters) {
+      parameter.register_hook([this](const at::Tensor& /*grad*/) { ++gradients_; });
+    }
   }
+
+  void restart() { sends_.clear(); }
 
   double fraction() const {
     double early = 0;
     double all = 0;
     for (const auto& [address, send] : sends_) {
       all += send.bytes;
-      if (send.early) early += send.bytes;
+      if (send.gradients < gradients_) early += send.bytes;
     }
     return all > 0 ? early / all : 0;
   }
 
   std::unique_ptr<detail::Transfer> all_reduce(const at::Tensor& tensor, ReduceOp op) override {
-    sends_[tensor.data_ptr()] = {static_cast<double>(tensor.nbytes()), in_backward_};
+    sends_[tensor.data_ptr()] = {static_cast<double>(tensor.nbytes()), gradients_};
     return inner_->all_reduce(tensor, op);
   }
   std::unique_ptr<detail::Transfer> broadcast(const at::Tensor& tensor, int root) override {
@@ -51,12 +48,12 @@ class OverlapWatch final : public detail::Transport {
  private:
   struct Send {
     double bytes;
-    bool early;
+    std::int64_t gradients;
   };
 
   std::shared_ptr<Transport> inner_;
   std::map<const void*, Send> sends_;
-  bool in_backward_ = false;
+  std::int64_t gradients_ = 0;
 };
 
 PluginOptions step_options(const Job& job, const reference_models::Vocoder& model) {
@@ -75,6 +72,7 @@ class Step final : public Workload {
         optimizer_(model_->parameters(), job.lr),
         plugin_(world_, *model_, optimizer_, step_options(job, *model_)),
         batch_(job.frames, job.device) {
+    overlap_->count_gradients(model_->parameters());
     detail::wrap_transport(world_, [this](auto inner) {
       overlap_->wrap(std::move(inner));
       return overlap_;
@@ -86,7 +84,7 @@ class Step final : public Workload {
     const double start = now(world_.device());
     const auto loss = plugin_.forward([&] { return model_->loss(batch_.audio, batch_.mel); });
     const double forward_end = now();
-    overlap_->watch(loss);
+    overlap_->restart();
     plugin_.backward(loss);
     const double backward_end = now();
     const StepResult result = plugin_.step();

@@ -18,7 +18,8 @@ class Bandwidth final : public Workload {
 
   Sample sample() override {
     const double start = now(a_.device());
-    Sample rates{{"copy", rate(2, [&] { a_.copy_(b_); })},
+    Sample rates{{"sum", rate(1, [&] { a_.sum(); })},
+                 {"copy", rate(2, [&] { a_.copy_(b_); })},
                  {"scale", rate(2, [&] { b_.mul_(-1); })},
                  {"add", rate(3, [&] { a_.add_(b_); })}};
     rates["seconds"] = now() - start;

@@ -131,8 +131,10 @@ class Bookkeeping final : public Workload {
     world_.barrier();
     const double start = now(world_.device());
     plugin_.backward(loss);
+    const double backward_end = now();
     plugin_.step();
-    return {{"seconds", now(world_.device()) - start}};
+    const double end = now(world_.device());
+    return {{"seconds", end - start}, {"tail", end - backward_end}};
   }
 
  private:
