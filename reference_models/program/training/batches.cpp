@@ -73,11 +73,11 @@ void Batches::feed(const std::function<bool(const Examples&)>& use) {
   }
 }
 
-Examples Batches::global(int64_t step) const {
+Examples Batches::crops(int64_t step, uint64_t variation) const {
   const auto [epoch, index] = std::div(step - 1, sampler_.batches_per_epoch());
   Examples examples;
   for (const size_t item : sampler_.global_batch(epoch, index)) {
-    examples.push_back(corpus_->training_example(item, sampler_.random(item, epoch)()));
+    examples.push_back(corpus_->training_example(item, sampler_.random(item, epoch)() + variation));
   }
   return examples;
 }

@@ -27,9 +27,16 @@ class Batches {
   void feed(const std::function<bool(const Examples&)>& use);
 
   /// The whole batch of a step, counted from 1.
-  Examples global(int64_t step) const;
+  Examples global(int64_t step) const { return crops(step, 0); }
+
+  /// For data-dependent initialisation: the clips of the first batch, cropped anew. On the very
+  /// samples that ActNorm has centred, its gradient is rounding noise. Adam would make a full step
+  /// of that, in a direction that depends on the number of ranks.
+  Examples for_initialization() const { return crops(1, 1); }
 
  private:
+  Examples crops(int64_t step, uint64_t variation) const;
+
   const Corpus* corpus_;
   int64_t workers_;
   samplers::DistributedSampler sampler_;

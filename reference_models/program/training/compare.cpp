@@ -229,7 +229,8 @@ class Comparer {
     shadow.set_weights(rounded);
   }
 
-  /// In half precision, Lockstep may be twice as far from fp32 as stock LibTorch is in that type.
+  /// In half precision, Lockstep may be twice as far from fp32 as stock LibTorch is when it adds up
+  /// the ranks' shares in that type.
   void check_gradient(Replica& replica, const Gradients& gradients, const Examples& batch,
                       int64_t step) {
     Plugin& plugin = replica.plugin();
@@ -238,7 +239,7 @@ class Comparer {
                 gradient_error(gradients, exact), 1e-5, "relative L2"};
     if (const auto half = plugin.half_dtype()) {
       const Gradients rounded = stock_gradients(settings_, replica.model().parameters(), batch,
-                                                half, plugin.loss_scale());
+                                                {half, plugin.loss_scale(), world_.size()});
       check.tolerance = std::max(2 * gradient_error(rounded, exact), check.tolerance);
       check.remark += "; twice stock autocast's";
     }

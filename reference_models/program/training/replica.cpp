@@ -56,7 +56,7 @@ Replica::Replica(const World& world, const Settings& settings, bool quiet)
 void Replica::initialize(const Batches& batches) {
   plugin_.initialize([&] {
     const at::NoGradGuard no_grad;
-    const auto batch = stack(batches.global(1), plugin_.world().device());
+    const auto batch = stack(batches.for_initialization(), plugin_.world().device());
     model_->loss(batch.audio, batch.mel);
   });
 }

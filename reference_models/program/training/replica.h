@@ -30,7 +30,7 @@ class Replica {
   reference_models::Vocoder& model() { return *model_; }
   Plugin& plugin() { return plugin_; }
 
-  /// Collective. Data-dependent initialisation, on the whole first global batch.
+  /// Collective. Data-dependent initialisation, on a whole global batch.
   void initialize(const Batches& batches);
 
   /// Forward and backward over this rank's share, in micro-batches. Returns its mean loss, or 0

@@ -2,12 +2,23 @@
 
 #include <ATen/autocast_mode.h>
 #include <c10/util/ScopeExit.h>
-#include <torch/csrc/autograd/autograd.h>
 #include <torch/nn/utils/clip_grad.h>
 
 #include "training/replica.h"
 
 namespace lockstep::vocoder {
+namespace {
+
+at::Tensor autocast_loss(reference_models::Vocoder& model, const reference_models::Example& batch,
+                         std::optional<at::ScalarType> half) {
+  const auto device = batch.audio.device().type();
+  const auto off = c10::make_scope_exit([&] { at::autocast::set_autocast_enabled(device, false); });
+  at::autocast::set_autocast_enabled(device, half.has_value());
+  if (half) at::autocast::set_autocast_dtype(device, *half);
+  return model.loss(batch.audio, batch.mel);
+}
+
+}  // namespace
 
 StockTrainer::StockTrainer(const Settings& settings, const Batches& batches, c10::Device device)
     : device_(device),
@@ -17,7 +28,7 @@ StockTrainer::StockTrainer(const Settings& settings, const Batches& batches, c10
       parameters_(model_->parameters()),
       optimizer_(parameters_, settings.lr) {
   const at::NoGradGuard no_grad;
-  const auto first = stack(batches.global(1), device);
+  const auto first = stack(batches.for_initialization(), device);
   model_->loss(first.audio, first.mel);
 }
 
@@ -45,32 +56,28 @@ double StockTrainer::step() {
 }
 
 Gradients stock_gradients(const Settings& settings, const std::vector<at::Tensor>& weights,
-                          const Examples& batch, std::optional<at::ScalarType> autocast,
-                          double loss_scale) {
+                          const Examples& batch, const StockPrecision& precision) {
   const auto device = weights.front().device();
   const auto model = seeded_model(settings, device);
   model->mark_initialized();
   const auto parameters = model->parameters();
   for (size_t n = 0; n < parameters.size(); ++n) parameters[n].set_data(weights[n].detach());
 
-  const auto joined = stack(batch, device);
-  const auto loss = [&] {
-    const auto off =
-        c10::make_scope_exit([&] { at::autocast::set_autocast_enabled(device.type(), false); });
-    at::autocast::set_autocast_enabled(device.type(), autocast.has_value());
-    if (autocast) at::autocast::set_autocast_dtype(device.type(), *autocast);
-    return model->loss(joined.audio, joined.mel);
-  }();
-
-  for (double scale = loss_scale;; scale /= 2) {
-    Gradients gradients =
-        torch::autograd::grad({loss * scale}, parameters, {}, /*retain_graph=*/scale > 1,
-                              /*create_graph=*/false, /*allow_unused=*/true);
+  std::vector<Examples> parts(std::min(precision.parts, std::ssize(batch)));
+  for (size_t n = 0; n < batch.size(); ++n) parts[n % parts.size()].push_back(batch[n]);
+  for (double scale = precision.loss_scale;; scale /= 2) {
+    model->zero_grad();
+    for (const Examples& part : parts) {
+      const double weight = static_cast<double>(part.size()) / static_cast<double>(batch.size());
+      (autocast_loss(*model, stack(part, device), precision.autocast) * (weight * scale))
+          .backward();
+    }
+    Gradients gradients;
     bool finite = true;
-    for (at::Tensor& gradient : gradients) {
-      if (!gradient.defined()) continue;
-      gradient = gradient.to(at::kFloat) / scale;
-      finite = finite && gradient.isfinite().all().item<bool>();
+    for (const at::Tensor& parameter : parameters) {
+      const at::Tensor& scaled = parameter.grad();
+      gradients.push_back(scaled.defined() ? scaled.to(at::kFloat) / scale : scaled);
+      finite = finite && (!scaled.defined() || scaled.isfinite().all().item<bool>());
     }
     if (finite || scale <= 1) return gradients;
   }

@@ -33,10 +33,16 @@ class StockTrainer {
   torch::optim::Adam optimizer_;
 };
 
-/// Stock LibTorch's gradient at the given weights, which keep their types. With `autocast`, it is
-/// taken in that type under the largest loss scale up to `loss_scale` that does not overflow.
+struct StockPrecision {
+  std::optional<at::ScalarType> autocast{};
+  /// Halved until nothing overflows.
+  double loss_scale = 1;
+  /// The batch is dealt into this many parts, whose gradients add up in the weights' types.
+  int64_t parts = 1;
+};
+
+/// Stock LibTorch's gradient at the given weights, which keep their types.
 Gradients stock_gradients(const Settings& settings, const std::vector<at::Tensor>& weights,
-                          const Examples& batch, std::optional<at::ScalarType> autocast = {},
-                          double loss_scale = 1);
+                          const Examples& batch, const StockPrecision& precision = {});
 
 }  // namespace lockstep::vocoder
