@@ -27,8 +27,9 @@ struct Axis {
 
   void widen_if_flat() {
     if (high - low > 1e-9 * std::abs(high)) return;
-    low -= 1;
-    high += 1;
+    const double margin = high == 0 ? 1 : std::abs(high) / 2;
+    low -= margin;
+    high += margin;
   }
 
   std::string pixel(double value) const {
