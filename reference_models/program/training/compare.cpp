@@ -100,6 +100,8 @@ class Comparer {
     Batches batches(corpus_, settings_, world_.rank(), world_.size());
     Replica replica(world_, settings_, /*quiet=*/true);
     result_.description = replica.description();
+    half_ = replica.plugin().half_dtype();
+    for (const auto& weight : replica.model().parameters()) types_.push_back(weight.scalar_type());
     announce(result_.description);
     announce("training " + count_of(settings_.steps, "step") + " with Lockstep");
     replica.initialize(batches);
@@ -134,7 +136,8 @@ class Comparer {
     StockTrainer stock(settings_, batches, world_.device());
     const Weights start = copy_of(stock.parameters());
     double losses = 0;
-    double weights = 0;
+    Check weights{"weight change after " + count_of(early_steps_, "step"), 0,
+                  tolerances_.early_weights, "relative L2"};
     double seconds = 0;
     int64_t step = 0;
     Stopwatch watch;
@@ -143,14 +146,19 @@ class Comparer {
       const double loss = stock.backward(batch);
       result_.stock.losses.push_back({number, loss});
       // A step that overflowed in fp16 is left out here too.
-      if (std::ranges::count(result_.skips, number, &Point::step) == 0) {
-        result_.stock.grad_norms.push_back({number, stock.step()});
-      }
+      if (!was_skipped(step)) result_.stock.grad_norms.push_back({number, stock.step()});
       seconds += watch.lap();
       if (step <= early_steps_)
         losses = worse(losses, std::abs(loss - result_.lockstep.losses[step - 1].value));
-      if (step == early_steps_)
-        weights = change_error(start, std::exchange(early_weights_, {}), stock.parameters());
+      if (step == early_steps_) {
+        weights.difference =
+            change_error(start, std::exchange(early_weights_, {}), stock.parameters());
+        if (half_) {
+          const double drift = change_error(start, stock_in_half(batches), stock.parameters());
+          weights.tolerance = std::max(2 * drift, weights.tolerance);
+          weights.remark += "; stock autocast's is " + significant(drift, 2);
+        }
+      }
       watch.lap();
       return step < settings_.steps;
     });
@@ -158,8 +166,32 @@ class Comparer {
     const std::string early = count_of(early_steps_, "step");
     result_.checks.push_back(
         {"loss over the first " + early, losses, tolerances_.early_loss, "largest, absolute"});
-    result_.checks.push_back(
-        {"weight change after " + early, weights, tolerances_.early_weights, "relative L2"});
+    result_.checks.push_back(weights);
+  }
+
+  bool was_skipped(int64_t step) const {
+    return std::ranges::count(result_.skips, static_cast<double>(step), &Point::step) > 0;
+  }
+
+  /// Stock LibTorch's weights after the early steps in the ranks' types. Adam makes a full step of
+  /// a gradient that is mostly rounding, so how far half precision drifts depends on model and
+  /// data.
+  Weights stock_in_half(const Batches& batches) const {
+    StockTrainer stock(settings_, batches, world_.device());
+    for (int64_t step = 1; step <= early_steps_; ++step) {
+      if (was_skipped(step)) continue;
+      const StockPrecision precision{half_, result_.loss_scales[step - 1].value, world_.size()};
+      stock.set_gradients(
+          stock_gradients(settings_, rounded(stock.parameters()), batches.global(step), precision));
+      stock.step();
+    }
+    return stock.parameters();
+  }
+
+  /// In the types that the ranks' model has.
+  Weights rounded(Weights weights) const {
+    for (size_t n = 0; n < weights.size(); ++n) weights[n] = weights[n].detach().to(types_[n]);
+    return weights;
   }
 
   void train_shadowed() {
@@ -193,7 +225,8 @@ class Comparer {
         }
         shadow->set_gradients(*gradients);
         shadow->step();
-        if (settings_.opt_level == "O3") round_like(replica.model().parameters(), *shadow);
+        // Without masters, each update is rounded to its weight's type.
+        if (settings_.opt_level == "O3") shadow->set_weights(rounded(shadow->parameters()));
       });
       return plugin.step().step() < settings_.steps;
     });
@@ -221,14 +254,6 @@ class Comparer {
     return gradients;
   }
 
-  /// Without masters, each update is rounded to its weight's type.
-  static void round_like(const Weights& weights, StockTrainer& shadow) {
-    Weights rounded = shadow.parameters();
-    for (size_t n = 0; n < weights.size(); ++n)
-      rounded[n] = rounded[n].detach().to(weights[n].scalar_type());
-    shadow.set_weights(rounded);
-  }
-
   /// In half precision, Lockstep may be twice as far from fp32 as stock LibTorch is when it adds up
   /// the ranks' shares in that type.
   void check_gradient(Replica& replica, const Gradients& gradients, const Examples& batch,
@@ -237,10 +262,10 @@ class Comparer {
     const Gradients exact = stock_gradients(settings_, copy_of(plugin.master_params()), batch);
     Check check{c10::str("gradient at step ", step, ", from equal weights"),
                 gradient_error(gradients, exact), 1e-5, "relative L2"};
-    if (const auto half = plugin.half_dtype()) {
-      const Gradients rounded = stock_gradients(settings_, replica.model().parameters(), batch,
-                                                {half, plugin.loss_scale(), world_.size()});
-      check.tolerance = std::max(2 * gradient_error(rounded, exact), check.tolerance);
+    if (half_) {
+      const Gradients in_half = stock_gradients(settings_, replica.model().parameters(), batch,
+                                                {half_, plugin.loss_scale(), world_.size()});
+      check.tolerance = std::max(2 * gradient_error(in_half, exact), check.tolerance);
       check.remark += "; twice stock autocast's";
     }
     result_.checks.push_back(check);
@@ -252,6 +277,8 @@ class Comparer {
   const Log& log_;
   Tolerances tolerances_;
   int64_t early_steps_;
+  std::optional<at::ScalarType> half_;
+  std::vector<at::ScalarType> types_;
   Weights early_weights_;
   double unequal_ = 0;
   Comparison result_;
