@@ -132,8 +132,8 @@ int compare_command(Arguments& arguments, std::vector<std::string> words, Consol
                               "; compare starts its own ranks, so run it without one"));
   }
   return in_world(device, console, [&](const World& world) {
-    const auto corpus = open_corpus(world, settings, out.value_or(""),
-                                    [&](const std::string& line) { console.warn(line); });
+    const auto corpus =
+        open_corpus(world, settings, [&](const std::string& line) { console.warn(line); });
     if (world.is_main()) console.say(corpus->summary());
     const Comparison comparison =
         compare(world, settings, *corpus, [&](const std::string& line) { console.say(line); });

@@ -63,14 +63,25 @@ TEST_F(AudioFiles, WritingClipsAndLeavesNothingUnlessFinished) {
 using ClipLists = InFolder;
 
 TEST_F(ClipLists, AFolderIsSearchedInDepthAndOnce) {
-  for (const char* name : {"b.WAV", "deep/er/a.flac", "notes.txt", "._b.wav", "run/sample.wav"}) {
+  for (const char* name : {"b.WAV", "deep/er/a.flac", "notes.txt", "._b.wav"}) {
     put(name, "");
   }
   fs::create_directory_symlink(folder, folder / "deep/loop");
-  EXPECT_THAT(list_clips(folder, folder / "run").names, ElementsAre("b.WAV", "deep/er/a.flac"));
+  EXPECT_THAT(list_clips(folder).names, ElementsAre("b.WAV", "deep/er/a.flac"));
   EXPECT_THAT(usage_error([&] { list_clips(folder / "absent"); }), HasSubstr("No such file"));
   fs::create_directory(folder / "bare");
   EXPECT_THAT(usage_error([&] { list_clips(folder / "bare"); }), HasSubstr("no audio"));
+}
+
+TEST_F(ClipLists, NoRunsSamplesAreTakenForData) {
+  for (const char* name :
+       {"a/held-out.txt", "a/mine.wav", "a/samples/mine.wav", "a/samples/recording.wav",
+        "a/samples/step-00000001.wav", "a/x/step-1.wav", "b/samples/recording.wav"}) {
+    put(name, "");
+  }
+  EXPECT_THAT(list_clips(folder).names, ElementsAre("a/mine.wav", "a/samples/mine.wav",
+                                                    "a/x/step-1.wav", "b/samples/recording.wav"));
+  EXPECT_THAT(list_clips(folder / "a/samples").names, ElementsAre("mine.wav"));
 }
 
 TEST_F(ClipLists, AnLjSpeechTreeFollowsItsMetadata) {

@@ -5,18 +5,27 @@
 #include <set>
 
 #include "data/audio_file.h"
+#include "training/run_folder.h"
 
 namespace lockstep::vocoder {
 namespace {
 
+/// A run that is kept among the data holds a copy of a held-out clip and a model's own output.
+bool is_run_output(const fs::path& file) {
+  const RunPaths run{file.parent_path() / ".."};
+  const bool has_the_name = file.filename() == run.recording().filename() ||
+                            file.filename().native().starts_with("step-");
+  std::error_code error;
+  return has_the_name && fs::exists(run.held_out(), error) &&
+         fs::equivalent(file.parent_path(), run.samples(), error);
+}
+
 /// Follows links, and enters each folder once. Sorting makes the result independent of the order
 /// in which the file system lists entries.
-ClipList search_folder(const fs::path& root, const fs::path& exclude) {
+ClipList search_folder(const fs::path& root) {
   ClipList list{root};
   std::error_code error;
   std::set<fs::path> visited;
-  if (fs::exists(exclude, error)) visited.insert(fs::canonical(exclude));
-  visited.erase(fs::canonical(root));
   for (std::deque<std::string> pending{""}; !pending.empty(); pending.pop_front()) {
     const std::string& prefix = pending.front();
     if (!visited.insert(fs::canonical(root / prefix, error)).second) {
@@ -34,7 +43,7 @@ ClipList search_folder(const fs::path& root, const fs::path& exclude) {
       if (name.starts_with('.')) continue;
       if (entry.is_directory(error)) {
         folders.insert(prefix + name + "/");
-      } else if (has_audio_extension(name)) {
+      } else if (has_audio_extension(name) && !is_run_output(entry.path())) {
         list.names.push_back(prefix + name);
       }
       if (list.names.size() > kMaxClips) return list;
@@ -45,7 +54,7 @@ ClipList search_folder(const fs::path& root, const fs::path& exclude) {
   return list;
 }
 
-ClipList find_clips(const fs::path& data, const fs::path& exclude) {
+ClipList find_clips(const fs::path& data) {
   std::error_code error;
   const auto status = fs::status(data, error);
   if (error) throw UsageError("cannot read --data " + data.string() + ": " + error.message());
@@ -58,13 +67,13 @@ ClipList find_clips(const fs::path& data, const fs::path& exclude) {
     list.notes.push_back("using the clips listed in " + (data / "metadata.csv").string());
     return list;
   }
-  return search_folder(data, exclude);
+  return search_folder(data);
 }
 
 }  // namespace
 
-ClipList list_clips(const fs::path& data, const fs::path& exclude) {
-  ClipList list = find_clips(data, exclude);
+ClipList list_clips(const fs::path& data) {
+  ClipList list = find_clips(data);
   if (list.names.empty()) {
     throw UsageError("there is no audio in " + data.string() +
                      "; give a folder with WAV, FLAC, Ogg or MP3 files, or a list of them");

@@ -19,8 +19,8 @@ struct ClipList {
 };
 
 /// `data` is a folder, an LJSpeech tree, a file list or one recording. A search passes over hidden
-/// files and the folder `exclude`. Throws UsageError if `data` names no file.
-ClipList list_clips(const fs::path& data, const fs::path& exclude = {});
+/// files and the samples of any run. Throws UsageError if `data` names no file.
+ClipList list_clips(const fs::path& data);
 
 /// Reads a list with a path or an LJSpeech-style identifier in any one column.
 ClipList read_file_list(const fs::path& list);

@@ -54,7 +54,7 @@ Corpus::Corpus(const CorpusOptions& options, const reference_models::ModelConfig
       features_(model),
       frame_multiple_(model.frame_multiple()),
       log_(std::move(log)),
-      list_(options.data.empty() ? generated_clips() : list_clips(options.data, options.exclude)) {
+      list_(options.data.empty() ? generated_clips() : list_clips(options.data)) {
   if (team.rank == 0) std::ranges::for_each(list_.notes, log_);
   require_same_list(list_, team, options.data);
   split(screen(team));

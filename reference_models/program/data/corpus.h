@@ -20,8 +20,6 @@ using Log = std::function<void(const std::string&)>;
 struct CorpusOptions {
   /// Empty for the generated corpus.
   fs::path data{};
-  /// A folder that is not searched.
-  fs::path exclude{};
   /// Of a training example. Shorter clips are skipped.
   int64_t frames = 8;
   /// Negative for one clip in 16, and at most 64.

@@ -34,17 +34,14 @@ class Crops : public torch::data::datasets::Dataset<Crops, Example> {
 
 }  // namespace
 
-std::unique_ptr<Corpus> open_corpus(const World& world, const Settings& settings,
-                                    const fs::path& out, Log log) {
+std::unique_ptr<Corpus> open_corpus(const World& world, const Settings& settings, Log log) {
   const auto section = world.long_section("screening the data");
   const auto sum = [&](const at::Tensor& values) {
     world.all_reduce(values);
     return values;
   };
-  const CorpusOptions options{.data = settings.data,
-                              .exclude = out,
-                              .frames = settings.frames,
-                              .held_out = settings.held_out};
+  const CorpusOptions options{
+      .data = settings.data, .frames = settings.frames, .held_out = settings.held_out};
   return std::make_unique<Corpus>(options, settings.shape, std::move(log),
                                   ScreeningTeam{world.rank(), world.size(), sum});
 }

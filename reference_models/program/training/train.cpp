@@ -34,8 +34,9 @@ class Trainer {
         metrics_(plugin_, {"loss", "lr"}, [this](const std::string& json) { log_step(json); }) {
     if (settings.average_decay > 0)
       average_.emplace(plugin_, settings.average_decay, kAverageState);
-    plugin_.add_sampler(batches_.sampler());
+    // First, since it explains a change of data better than the sampler can.
     add_run_state();
+    plugin_.add_sampler(batches_.sampler());
     say(replica_.description());
   }
 
@@ -248,8 +249,8 @@ void train(const World& world, const RunPaths& paths, StartMode mode, const Opti
   const Settings settings = stored.empty()
                                 ? resolve_settings(given)
                                 : resume_settings(parse_config(stored, paths.settings()), given);
-  const auto corpus = open_corpus(world, settings, paths.root,
-                                  [&console](const std::string& line) { console.warn(line); });
+  const auto corpus =
+      open_corpus(world, settings, [&console](const std::string& line) { console.warn(line); });
   if (world.is_main()) console.say(corpus->summary());
 
   Trainer trainer(world, settings, *corpus, paths, console);
