@@ -3,5 +3,11 @@ if(NOT LOCKSTEP_BUILD_VOCODER)
 endif()
 
 lockstep_add_test(reference_models
-  SOURCES data_test.cpp fixtures.cpp models_test.cpp settings_test.cpp synthesis_test.cpp
-  LIBRARIES lockstep_vocoder_program)
+  SOURCES compare_test.cpp data_test.cpp fixtures.cpp models_test.cpp output_test.cpp
+          precision_test.cpp process.cpp resume_test.cpp settings_test.cpp synthesis_test.cpp
+          train_test.cpp
+  LIBRARIES lockstep_vocoder_program lockstep_test_support)
+add_dependencies(reference_models_tests lockstep-run lockstep-vocoder)
+target_compile_definitions(reference_models_tests PRIVATE
+  LOCKSTEP_RUN="$<TARGET_FILE:lockstep-run>" LOCKSTEP_VOCODER="$<TARGET_FILE:lockstep-vocoder>"
+  VOCODER_TEST_DIR="${CMAKE_CURRENT_SOURCE_DIR}")

@@ -1,5 +1,6 @@
 #include "fixtures.h"
 
+#include <ATen/Parallel.h>
 #include <torch/utils.h>
 
 #include <numbers>
@@ -7,6 +8,15 @@
 #include "data/audio_file.h"
 
 namespace lockstep::vocoder {
+namespace {
+
+/// The models here are so small that a second thread only waits, the longer the busier the machine.
+class OneThread : public ::testing::Environment {
+  void SetUp() override { at::set_num_threads(1); }
+};
+[[maybe_unused]] const auto* const kOneThread = ::testing::AddGlobalTestEnvironment(new OneThread);
+
+}  // namespace
 
 void InFolder::SetUp() {
   std::string name = fs::temp_directory_path() / "lockstep-vocoder-XXXXXX";
@@ -66,12 +76,13 @@ std::vector<ModelConfig> test_models() {
            .early_every = 2}};
 }
 
-std::shared_ptr<reference_models::Vocoder> lively_model(const ModelConfig& config) {
+std::shared_ptr<reference_models::Vocoder> lively_model(const ModelConfig& config,
+                                                        bool initialized) {
   torch::manual_seed(1);
   auto model = reference_models::make_vocoder(config);
   const at::NoGradGuard no_grad;
   for (const auto& parameter : model->parameters()) parameter.add_(at::randn_like(parameter), 0.1);
-  model->mark_initialized();
+  if (initialized) model->mark_initialized();
   return model;
 }
 

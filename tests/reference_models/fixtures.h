@@ -48,7 +48,8 @@ at::Tensor chord(double seconds, int rate = 22050, double pitch = 200);
 std::vector<ModelConfig> test_models();
 
 /// A model in which every weight matters: a new one's output convolutions are zero.
-std::shared_ptr<reference_models::Vocoder> lively_model(const ModelConfig& config);
+std::shared_ptr<reference_models::Vocoder> lively_model(const ModelConfig& config,
+                                                        bool initialized = true);
 
 /// The message of the UsageError that `work` throws.
 std::string usage_error(const std::function<void()>& work);

@@ -1,0 +1,126 @@
+#include <lockstep/plugin/saved.h>
+
+#include <csignal>
+
+#include "output/console.h"
+#include "process.h"
+#include "random.h"
+
+namespace lockstep::vocoder {
+namespace {
+
+class Resume : public Program {
+ protected:
+  int64_t logged_steps() const {
+    return std::ranges::count(contents(folder / "run/metrics.jsonl"), '\n');
+  }
+
+  void expect_same_as_whole() const {
+    EXPECT_EQ(contents(folder / "run/metrics.jsonl"), contents(folder / "whole/metrics.jsonl"));
+    EXPECT_EQ(contents(folder / "run/validation.jsonl"),
+              contents(folder / "whole/validation.jsonl"));
+    EXPECT_TRUE(last_weights("run") == last_weights("whole"));
+  }
+
+  const std::string train = "train" + kQuick + "--batch-size 3 --warmup 9 --average-decay 0.9 ";
+};
+
+TEST_F(Resume, AfterAStopRequestGivesTheUninterruptedRun) {
+  const std::string options = train + "--opt-level O2 --dtype fp16 --steps 80 --shard-optimizer ";
+  succeed(options + "--out whole", 2);
+  Process first(folder, command(options + "--out run", "-n 2"));
+  ASSERT_TRUE(first.wait_until([&] { return logged_steps() >= 3; })) << first.wait();
+  first.signal(SIGTERM);
+  const Outcome stopped = first.wait();
+  EXPECT_EQ(stopped.status, 0) << stopped;
+  EXPECT_THAT(stopped.out, HasSubstr(c10::str("stopped at step ", logged_steps())));
+
+  succeed("train --device cpu --out run --resume", 2);
+  expect_same_as_whole();
+}
+
+TEST_F(Resume, PassesOverADamagedCheckpointAndLogsEachStepOnce) {
+  const std::string options = train + "--steps 12 --save-every 4 --validate-every 5 ";
+  succeed(options + "--out whole");
+  fs::copy(folder / "whole", folder / "run", fs::copy_options::recursive);
+  fs::resize_file(folder / "run/checkpoints/step-00000012/model.safetensors", 100);
+  std::ofstream(folder / "run/metrics.jsonl", std::ios::app) << R"({"step": 13, "lo)";
+  EXPECT_THAT(succeed(options + "--out run --resume").errors, HasSubstr("step-00000012"));
+  expect_same_as_whole();
+
+  if (!std::getenv("LOCKSTEP_PYTHON")) GTEST_SKIP() << "LOCKSTEP_PYTHON is not set";
+  const Outcome read =
+      Process(folder, "\"$LOCKSTEP_PYTHON\" '" VOCODER_TEST_DIR "/tensorboard_peer.py' run").wait();
+  EXPECT_EQ(read.status, 0) << read;
+}
+
+TEST_F(Resume, GoesOnWithOtherRanksButNotWithOtherData) {
+  succeed(train + "--steps 10 --out whole", 2);
+  succeed(train + "--steps 4 --out run --shard-optimizer", 3);
+  succeed(train + "--steps 10 --out run --resume --shard-optimizer=false");
+  EXPECT_THAT(
+      column("run/metrics.jsonl", "loss"),
+      ::testing::Pointwise(::testing::DoubleNear(1e-4), column("whole/metrics.jsonl", "loss")));
+
+  fs::remove(folder / "clips/3.wav");
+  const Outcome refused = run(train + "--steps 12 --out run --resume");
+  EXPECT_EQ(refused.status, 2);
+  EXPECT_THAT(refused.errors, HasSubstr("other clips"));
+  EXPECT_EQ(logged_steps(), 10);
+}
+
+TEST_F(Resume, IsRefusedWhileTheRunIsStillGoing) {
+  Process first(folder, command(train + "--steps 1000000 --out run"));
+  ASSERT_TRUE(first.wait_until([&] { return logged_steps() >= 1; })) << first.wait();
+  first.signal(SIGSTOP);
+  EXPECT_THAT(run(train + "--out run --resume").errors, HasSubstr("another run is writing"));
+}
+
+// LOCKSTEP_SOAK_KILLS=100 makes this the full soak.
+TEST_F(Resume, KillsAtRandomMomentsChangeNothing) {
+  const char* wanted = std::getenv("LOCKSTEP_SOAK_KILLS");
+  const int kills = wanted != nullptr ? std::stoi(wanted) : 3;
+  const std::string options =
+      train + c10::str(
+                  "--opt-level O2 --shard-optimizer --save-every 2 --validate-every 7 "
+                  "--sample-every 11 --steps ",
+                  10 * kills + 40);
+  Stopwatch watch;
+  succeed(options + " --out whole", 2);
+  const double step_seconds = watch.lap() / (10 * kills + 40);
+
+  const auto start = [&] {
+    return std::make_unique<Process>(
+        folder, command(options + " --out run --resume", "-n 2 --max-restarts 1000"));
+  };
+  auto launcher = start();
+  Random random(kills);
+  for (int kill = 0; kill < kills; ++kill) {
+    // Most kills wait for new progress, and then for a part of a step; the rest hit the start-up.
+    const bool at_start = random.below(5) == 0;
+    const int64_t target = at_start ? 0 : logged_steps() + 1 + random.below(8);
+    std::vector<pid_t> ranks;
+    ASSERT_TRUE(launcher->wait_until([&] {
+      return logged_steps() >= target && (ranks = launcher->ranks()).size() == 2;
+    })) << launcher->wait();
+    const int64_t reached = logged_steps();
+    const double delay = random.uniform() * (at_start ? 1.5 : 2 * step_seconds);
+    watch.lap();
+    launcher->wait_until([&] { return watch.seconds() > delay || logged_steps() > reached + 2; });
+
+    if (const int64_t victim = random.below(3); victim < 2) {
+      ASSERT_EQ(::kill(ranks[victim], SIGKILL), 0);
+      launcher->wait_until(
+          [&] { return std::ranges::find_first_of(ranks, launcher->ranks()) == ranks.end(); });
+    } else {
+      launcher.reset();
+      launcher = start();
+    }
+  }
+  const Outcome outcome = launcher->wait();
+  ASSERT_EQ(outcome.status, 0) << outcome;
+  expect_same_as_whole();
+}
+
+}  // namespace
+}  // namespace lockstep::vocoder
