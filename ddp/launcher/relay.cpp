@@ -73,9 +73,9 @@ void Relay::pass_on(Clock::time_point now) {
     }
     while (!source.waiting.empty()) {
       const Line& line = source.waiting.front();
-      const bool waits = favouring
-                             ? rank != *culprit_
-                             : now - line.time < kEchoDelay && is_echo(rank, line, kEchoDelay);
+      const bool waits =
+          (favouring && rank != *culprit_) ||
+          ((favouring || now - line.time < kEchoDelay) && is_echo(rank, line, kEchoDelay));
       if (waits && source.waiting.size() <= kMostWaiting) break;
       write_next(rank, now);
     }

@@ -122,6 +122,14 @@ TEST_F(Launcher, BadInputIsOneMessageAndIsNotRestarted) {
   EXPECT_THAT(lines_in(result.err), ElementsAre(HasSubstr("] no such file")));
 }
 
+TEST_F(Launcher, BadInputIsOneMessageWhenTheLastToSayItEndsFirst) {
+  const Transcript result = run(R"sh(
+    lockstep-run -n 2 sh -c 'sleep 0.$((RANK * 3)); echo "no such file" >&2; sleep $((1 - RANK)); exit 2'
+  )sh");
+  EXPECT_EQ(result.status, 2);
+  EXPECT_THAT(lines_in(result.err), ElementsAre(HasSubstr("] no such file")));
+}
+
 TEST_F(Launcher, RestartsAllRanksUpToTheLimit) {
   const std::string ranks =
       " sh -c 'echo $LOCKSTEP_RESTART_COUNT; [ $RANK = 0 -o $LOCKSTEP_RESTART_COUNT = 2 ]'";
