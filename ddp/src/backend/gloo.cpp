@@ -1,3 +1,5 @@
+#include <sched.h>
+
 #include <algorithm>
 #include <bit>
 #include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>
@@ -85,11 +87,23 @@ class GlooTransport : public C10dTransport {
   Group group_;
 };
 
+/// Threads that start in this scope do not preempt others on waking. Gloo's event loop spins while
+/// a sender holds its connection's lock, so on busy cores preempting one costs a whole time slice.
+Scope start_threads_as_batch() {
+  static constexpr sched_param kNoPriority{};
+  const bool changed =
+      sched_getscheduler(0) == SCHED_OTHER && sched_setscheduler(0, SCHED_BATCH, &kNoPriority) == 0;
+  return Scope([changed] {
+    if (changed) sched_setscheduler(0, SCHED_OTHER, &kNoPriority);
+  });
+}
+
 }  // namespace
 
 std::shared_ptr<Transport> connect_gloo(const StorePtr& store, const WorldOptions& options,
                                         const std::string& own_address, Group group) {
   using Gloo = c10d::ProcessGroupGloo;
+  const Scope batch = start_threads_as_batch();
   auto settings = Gloo::Options::create(
       std::chrono::ceil<std::chrono::milliseconds>(options.limits.rendezvous));
   settings->threads = group == Group::control ? 1 : 2;
