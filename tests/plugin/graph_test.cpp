@@ -334,6 +334,15 @@ RANKS_TEST(Graph, ReducingOnlyAfterBackward) {
       {.strict = true, .inspect = true, .options = {.bucket_bytes = 1, .overlap = false}});
 }
 
+RANKS_TEST(Graph, BranchThatOnlyAnEmptyBatchTakes) {
+  const auto work = [](const Turn& t) {
+    const std::int64_t rows = t.rank == 0 ? 0 : 3;
+    t.backward(t.net.loss({0, t.rank == 0 ? 1 : 2}, t.data(0, rows)), {.samples = rows});
+  };
+  expect_equal_to_oracle(rank.world(), {.work = work},
+                         {.inspect = true, .options = {.overlap = false}});
+}
+
 RANKS_TEST(Graph, BucketsLeaveDuringBackwardAndOnlyOnce, .sizes = {2}) {
   const StrictScope strict(rank.world());
   Net net(4);

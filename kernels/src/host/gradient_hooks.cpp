@@ -24,9 +24,16 @@ bool all_finite(const at::Tensor& tensor) {
   return (tensor.is_sparse() ? tensor._values() : tensor).isfinite().all().item<bool>();
 }
 
+bool all_zero(const at::Tensor& tensor) {
+  return !(tensor.is_sparse() ? tensor._values() : tensor).any().item<bool>();
+}
+
 }  // namespace
 
-struct GradientStore::Owner : c10::DebugInfoBase {};
+struct GradientStore::Owner : c10::DebugInfoBase {
+  /// The running backward is of no sample, and runs only because other ranks need it.
+  bool empty = false;
+};
 
 /// A tensor has room for one such hook, so this one also runs the host's.
 class GradientStore::PostHook : public autograd::PostAccumulateGradHook {
@@ -140,6 +147,8 @@ void GradientStore::after_gradient(std::size_t index) {
       first_non_finite_ = c10::str("the loss was finite, and the first non-finite gradient was '",
                                    parameters_[index].name, "'");
     }
+    // Zeros would make an unused parameter count as used, and it would then decay.
+    if (owner_->empty && !slot.present && grad.defined() && all_zero(grad)) grad.reset();
     if (grad.defined() && !slot.in_flight) take(index);
     if (listener_ != nullptr) listener_->arrived(index);
     return;
@@ -219,6 +228,7 @@ void GradientStore::backward(const BackwardPass& pass, BackwardListener* listene
   {
     listener_ = listener;
     in_backward_ = true;
+    owner_->empty = samples == 0;
     const auto leave = c10::make_scope_exit([this] {
       listener_ = nullptr;
       in_backward_ = false;

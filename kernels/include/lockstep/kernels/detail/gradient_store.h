@@ -24,10 +24,6 @@
 #include <string>
 #include <vector>
 
-namespace c10 {
-class DebugInfoBase;
-}
-
 namespace lockstep::detail {
 
 using Log = std::function<void(const std::string&)>;
@@ -241,7 +237,7 @@ class GradientStore {
   std::uint64_t layout_hash_ = 0;
   bool has_wide_ = false;
 
-  std::shared_ptr<c10::DebugInfoBase> owner_;
+  std::shared_ptr<Owner> owner_;
   BackwardListener* listener_ = nullptr;
   bool in_backward_ = false;
   int last_task_ = -1;
