@@ -1,5 +1,8 @@
 #include "checks.h"
 
+#include <ATen/Functions.h>
+#include <ATen/TensorOperators.h>
+
 #include <algorithm>
 #include <cmath>
 #include <iomanip>

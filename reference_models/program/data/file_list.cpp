@@ -108,7 +108,7 @@ class ClipFinder {
       const fs::path path = (fs::path(folder) / name).lexically_normal();
       std::error_code error;
       if (has_audio_extension(name)) {
-        if (fs::exists(root_ / path, error)) return path;
+        if (fs::exists(root_ / path, error)) return path.string();
         continue;
       }
       const auto& files = by_stem(path.parent_path());

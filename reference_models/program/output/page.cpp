@@ -1,5 +1,7 @@
 #include "output/page.h"
 
+#include <ATen/Functions.h>
+#include <ATen/TensorOperators.h>
 #include <c10/util/StringUtil.h>
 
 #include <fstream>
