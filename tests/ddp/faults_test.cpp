@@ -7,6 +7,7 @@
 
 #include <csignal>
 #include <filesystem>
+#include <fstream>
 #include <thread>
 
 #include "net/socket.h"
@@ -164,6 +165,20 @@ RANKS_TEST(Fault, LastRankIsKilled, .deadline_seconds = 60) {
 RANKS_TEST(Fault, MainRankIsKilled, .deadline_seconds = 60) {
   rank.options.limits.heartbeat = 600s;
   EXPECT_THAT(lose_in_backward(rank, 0, SIGKILL), mentions("rank 0 ended"));
+}
+
+// Only a rare race makes a write meet a dead peer, so this raises its signal in each thread.
+RANKS_TEST(Fault, SigpipeInABackEndsThreadEndsNothing, .sizes = {2}) {
+  rank.world().barrier();
+  int signalled = 0;
+  for (const auto& task : std::filesystem::directory_iterator("/proc/self/task")) {
+    std::string name;
+    std::ifstream(task.path() / "comm") >> name;
+    if (!name.starts_with("pt_gloo") && !name.starts_with("pt_tcpstore")) continue;
+    signalled += tgkill(getpid(), std::stoi(task.path().filename()), SIGPIPE) == 0 ? 1 : 0;
+  }
+  EXPECT_GT(signalled, 0);
+  EXPECT_EQ(rank.world().mean(2.0 * rank.number), 1);
 }
 
 RANKS_TEST(Fault, RankIsFrozen, .deadline_seconds = 60) {

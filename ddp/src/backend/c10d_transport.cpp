@@ -6,6 +6,7 @@
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
 #include "backend/backends.h"
+#include "backend/no_sigpipe.h"
 
 namespace lockstep::detail {
 namespace {
@@ -65,6 +66,7 @@ PortDirectory launcher_directory(const WorldOptions& options) {
 }
 
 Backends connect_backends(const WorldOptions& options, Meeting& meeting) {
+  const NoSigpipe no_sigpipe;
   auto settings = store_options(options, meeting.store_port);
   if (options.rank == 0) {
     settings.isServer = true;

@@ -5,6 +5,7 @@
 #include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>
 
 #include "backend/c10d_transport.h"
+#include "backend/no_sigpipe.h"
 
 namespace lockstep::detail {
 namespace {
@@ -17,6 +18,7 @@ class Doubling : public Transfer {
       : backend_(backend), own_{std::move(values)}, theirs_{at::empty_like(own_[0])}, op_(op) {}
 
   void wait() override {
+    const NoSigpipe no_sigpipe;
     const int rank = backend_.getRank();
     const auto core = static_cast<int>(std::bit_floor(static_cast<unsigned>(backend_.getSize())));
     // Ranks beyond the largest power of two hand their values to a partner, and get the result.
@@ -73,6 +75,7 @@ class GlooTransport : public C10dTransport {
   /// connection. One from a peer that is already gone throws earlier, so each peer is tried.
   void abort() override {
     constexpr int kUnusedTag = 0x10c57e9;
+    const NoSigpipe no_sigpipe;
     for (int peer = 0; peer < backend().getSize(); ++peer) {
       if (peer == backend().getRank()) continue;
       try {
