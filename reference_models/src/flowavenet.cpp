@@ -185,7 +185,7 @@ int64_t FloWaveNet::context_frames() const {
 }
 
 std::vector<std::string> FloWaveNet::fp32_parameters() const {
-  return {"*.actnorm.*", "*.final_conv.3.scale", "upsample_conv.*"};
+  return {"*.actnorm.*", "*.final_conv.3.*", "upsample_conv.*"};
 }
 
 void FloWaveNet::mark_initialized() {

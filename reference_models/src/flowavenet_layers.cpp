@@ -60,7 +60,8 @@ std::vector<at::Tensor> WaveNet::operator()(const at::Tensor& x,
     // Nothing reads the last layer's residual, so its parameters never get a gradient.
     if (n + 1 < layers_.size()) hidden = layer.residual(gated).add_(hidden).mul_(std::sqrt(0.5));
   }
-  const auto output = output_(final_(sum.relu_()).relu_()).to(x.scalar_type());
+  // The log-scales add straight into the loss, so their small convolution is not rounded to half.
+  const auto output = output_(final_(sum.relu_()).relu_().to(x.scalar_type()));
   return (output * (per_channel(scale_, x) * 3).exp()).chunk(2);
 }
 

@@ -12,6 +12,8 @@ namespace {
 using Compare = Program;
 
 TEST_F(Compare, PassesForBothModelsAtEveryLevel) {
+  // At the presets' own width, which the tolerances are for.
+  const std::string input = " --data clips --device cpu --mels 8 --frames 2 ";
   for (const auto& [model, level, ranks] : {std::tuple{kFloWaveNet, "O0", 3},
                                             {kFloWaveNet, "O1", 2},
                                             {kFloWaveNet, "O2", 3},
@@ -19,9 +21,9 @@ TEST_F(Compare, PassesForBothModelsAtEveryLevel) {
                                             {kWaveGlow, "O0", 2},
                                             {kWaveGlow, "O1", 3},
                                             {kWaveGlow, "O2", 2}}) {
-    const Outcome outcome = succeed(c10::str("compare", kSmallInput, model,
-                                             "--steps 12 --batch-size 4 --out . --ranks ", ranks,
-                                             " --opt-level ", level));
+    const Outcome outcome =
+        succeed(c10::str("compare", input, model, "--steps 12 --batch-size 4 --out . --ranks ",
+                         ranks, " --opt-level ", level));
     EXPECT_THAT(outcome.out, HasSubstr(c10::str("over ", ranks, " ranks")));
     EXPECT_THAT(outcome.out, HasSubstr("gradient at step 12"));
     EXPECT_THAT(outcome.out, HasSubstr("PASSED"));

@@ -38,7 +38,7 @@ void expect_near_fp32(const std::function<std::shared_ptr<Vocoder>()>& make,
       SCOPED_TRACE(c10::str(to_string(level), " ", half));
       const auto [loss, norm] = loss_and_norm(level, half);
       const double one_rounding = half == at::kHalf ? 0x1p-11 : 0x1p-8;
-      EXPECT_NEAR(loss, exact, one_rounding * std::max(std::abs(exact), 1.0));
+      EXPECT_NEAR(loss, exact, std::min(1e-2, one_rounding * std::max(std::abs(exact), 1.0)));
       EXPECT_NE(norm, exact_norm) << "nothing ran in half precision";
     }
   }

@@ -154,13 +154,7 @@ TEST_F(Train, BadUsageGetsOneMessageAndStatusTwoAndLosesNothing) {
     const Outcome outcome = run(bad.arguments, bad.ranks);
     EXPECT_EQ(outcome.status, 2) << bad.arguments << '\n' << outcome;
     EXPECT_THAT(outcome.errors, HasSubstr(bad.message));
-    // The launcher leaves out repeats only if the ranks end soon after each other.
-    std::set<std::string> messages;
-    std::istringstream lines(outcome.errors);
-    for (std::string line; std::getline(lines, line);) {
-      messages.insert(line.starts_with("[rank ") ? line.substr(line.find(']')) : line);
-    }
-    EXPECT_EQ(messages.size(), 1) << outcome;
+    EXPECT_EQ(std::ranges::count(outcome.errors, '\n'), 1) << outcome;
   }
   EXPECT_FALSE(fs::exists(folder / "new"));
   EXPECT_EQ(contents(folder / "run/metrics.jsonl") + contents(folder / "run/settings.json"),

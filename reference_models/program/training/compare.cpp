@@ -155,7 +155,6 @@ class Comparer {
             change_error(start, std::exchange(early_weights_, {}), stock.parameters());
         if (half_) {
           const double drift = change_error(start, stock_in_half(batches), stock.parameters());
-          weights.tolerance = std::max(2 * drift, weights.tolerance);
           weights.remark += "; stock autocast's is " + significant(drift, 2);
         }
       }
