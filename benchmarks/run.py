@@ -255,7 +255,7 @@ def main() -> int:
     # Ranks that shared a GPU would time each other.
     ranks = min(2, len(machine["gpus"])) if device == "cuda" else 2
     bench = Bench(arguments.bin.resolve(), device, ranks, arguments.smoke)
-    run = {"device": device, "ranks": ranks, "smoke": bench.smoke, "suites": {}}
+    run: dict[str, Any] = {"device": device, "ranks": ranks, "smoke": bench.smoke, "suites": {}}
     summary: Results = {"run": machine | run}
 
     arguments.out.mkdir(parents=True, exist_ok=True)
