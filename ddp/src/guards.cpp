@@ -1,6 +1,7 @@
 #include "guards.h"
 
 #include <lockstep/kernels/detail/hash.h>
+#include <lockstep/kernels/detail/host_checksums.h>
 #include <lockstep/kernels/detail/optimizer_options.h>
 #include <lockstep/kernels/detail/text.h>
 
@@ -127,13 +128,8 @@ void explain_lines(Channel& channel, const std::vector<std::string>& lines, bool
 std::vector<std::int64_t> weight_checksums(const ParameterSet& parameters) {
   std::vector<at::Tensor> weights;
   weights.reserve(parameters.size());
-  for (const auto& parameter : parameters.parameters()) {
-    const at::Tensor& tensor = parameter.tensor;
-    weights.push_back(tensor.is_non_overlapping_and_dense() ? tensor
-                                                            : tensor.detach().contiguous());
-  }
-  const at::Tensor sums = kernels::checksums(weights, parameters.device()).cpu();
-  return {sums.const_data_ptr<std::int64_t>(), sums.const_data_ptr<std::int64_t>() + sums.numel()};
+  for (const auto& parameter : parameters.parameters()) weights.push_back(parameter.tensor);
+  return kernels::host_checksums(std::move(weights), parameters.device());
 }
 
 DivergenceError explain_weights(Channel& channel, const ParameterSet& parameters,

@@ -2,7 +2,7 @@
 
 #include <lockstep/kernels/detail/gradient_store.h>
 #include <lockstep/kernels/detail/hash.h>
-#include <lockstep/kernels/detail/passes.h>
+#include <lockstep/kernels/detail/host_checksums.h>
 #include <lockstep/kernels/detail/text.h>
 
 #include <algorithm>
@@ -29,12 +29,9 @@ std::uint64_t sample_print(const at::Tensor& dense) {
   return hash.value();
 }
 
-std::vector<std::uint64_t> full_prints(const std::vector<at::Tensor>& dense, c10::Device device) {
-  std::vector<std::uint64_t> prints(dense.size());
-  if (dense.empty()) return prints;
-  const at::Tensor sums = kernels::checksums(dense, device).cpu();
-  std::memcpy(prints.data(), sums.const_data_ptr(), sums.nbytes());
-  return prints;
+std::vector<std::uint64_t> full_prints(std::vector<at::Tensor> tensors, c10::Device device) {
+  const auto sums = kernels::host_checksums(std::move(tensors), device);
+  return {sums.begin(), sums.end()};
 }
 
 }  // namespace
@@ -50,7 +47,7 @@ std::vector<std::uint64_t> GradientStore::fingerprints(
       prints.push_back(sample_print(slots_[i].view));
     }
   }
-  return thorough_ ? full_prints(views, parameters_.device()) : prints;
+  return thorough_ ? full_prints(std::move(views), parameters_.device()) : prints;
 }
 
 std::vector<std::uint64_t> GradientStore::weight_prints(
@@ -61,12 +58,12 @@ std::vector<std::uint64_t> GradientStore::weight_prints(
     const at::Tensor& weight = parameters_[i].tensor;
     const bool dense = weight.is_non_overlapping_and_dense();
     if (thorough_) {
-      weights.push_back(dense ? weight : weight.detach().contiguous());
+      weights.push_back(weight);
     } else {
       prints.push_back(weight.is_cpu() && dense ? sample_print(weight) : weight._version());
     }
   }
-  return thorough_ ? full_prints(weights, parameters_.device()) : prints;
+  return thorough_ ? full_prints(std::move(weights), parameters_.device()) : prints;
 }
 
 void GradientStore::seal(const std::vector<std::size_t>& indices) {
