@@ -1,4 +1,4 @@
-#include <lockstep/ddp/detail/transport.h>
+#include <lockstep/ddp/detail/forwarding_transport.h>
 #include <lockstep/plugin/plugin.h>
 #include <torch/optim/adam.h>
 
@@ -9,10 +9,8 @@ namespace lockstep::benchmarks {
 namespace {
 
 /// Notes whether each buffer's last send began while backward still had a gradient to compute.
-class OverlapWatch final : public detail::Transport {
+class OverlapWatch final : public detail::ForwardingTransport {
  public:
-  void wrap(std::shared_ptr<Transport> inner) { inner_ = std::move(inner); }
-
   void count_gradients(const std::vector<at::Tensor>& parameters) {
     for (const auto& parameter : parameters) {
       parameter.register_hook([this](const at::Tensor& /*grad*/) { ++gradients_; });
@@ -33,17 +31,8 @@ class OverlapWatch final : public detail::Transport {
 
   std::unique_ptr<detail::Transfer> all_reduce(const at::Tensor& tensor, ReduceOp op) override {
     sends_[tensor.data_ptr()] = {static_cast<double>(tensor.nbytes()), gradients_};
-    return inner_->all_reduce(tensor, op);
+    return ForwardingTransport::all_reduce(tensor, op);
   }
-  std::unique_ptr<detail::Transfer> broadcast(const at::Tensor& tensor, int root) override {
-    return inner_->broadcast(tensor, root);
-  }
-  std::unique_ptr<detail::Transfer> all_gather(const at::Tensor& output,
-                                               const at::Tensor& input) override {
-    return inner_->all_gather(output, input);
-  }
-  void abort() override { inner_->abort(); }
-  std::optional<std::string> failure() override { return inner_->failure(); }
 
  private:
   struct Send {
@@ -51,7 +40,6 @@ class OverlapWatch final : public detail::Transport {
     std::int64_t gradients;
   };
 
-  std::shared_ptr<Transport> inner_;
   std::map<const void*, Send> sends_;
   std::int64_t gradients_ = 0;
 };

@@ -1,6 +1,6 @@
 #include "training/compare.h"
 
-#include <lockstep/ddp/detail/transport.h>
+#include <lockstep/ddp/detail/forwarding_transport.h>
 
 #include "process.h"
 #include "support/ranks.h"
@@ -34,30 +34,24 @@ TEST_F(Compare, PassesForBothModelsAtEveryLevel) {
 enum class Fault : uint8_t { none, dropped_bucket, wrong_divisor, lost_contribution };
 
 /// Spoils the reduction of gradients: of all the sums, only theirs are this large.
-class FaultyTransport final : public detail::Transport {
+class FaultyTransport final : public detail::ForwardingTransport {
  public:
   FaultyTransport(std::shared_ptr<Transport> inner, int rank, const Fault& fault)
-      : inner_(std::move(inner)), rank_(rank), fault_(&fault) {}
+      : rank_(rank), fault_(&fault) {
+    wrap(std::move(inner));
+  }
 
   std::unique_ptr<detail::Transfer> all_reduce(const at::Tensor& tensor, ReduceOp op) override {
     if (tensor.is_floating_point() && tensor.numel() > 1000) {
-      if (*fault_ == Fault::dropped_bucket) return inner_->all_reduce(tensor.clone(), op);
+      if (*fault_ == Fault::dropped_bucket)
+        return ForwardingTransport::all_reduce(tensor.clone(), op);
       if (*fault_ == Fault::wrong_divisor) tensor.mul_(1.5);
       if (*fault_ == Fault::lost_contribution && rank_ == 1) tensor.zero_();
     }
-    return inner_->all_reduce(tensor, op);
+    return ForwardingTransport::all_reduce(tensor, op);
   }
-  std::unique_ptr<detail::Transfer> broadcast(const at::Tensor& tensor, int root) override {
-    return inner_->broadcast(tensor, root);
-  }
-  std::unique_ptr<detail::Transfer> all_gather(const at::Tensor& output,
-                                               const at::Tensor& input) override {
-    return inner_->all_gather(output, input);
-  }
-  void abort() override { inner_->abort(); }
 
  private:
-  std::shared_ptr<Transport> inner_;
   int rank_;
   const Fault* fault_;
 };
