@@ -1,6 +1,6 @@
 lockstep_add_module(amp
-  src/amp.cpp src/autocast.cpp src/config.cpp src/engine.cpp src/engine_state.cpp
-  src/fused_state.cpp src/step_result.cpp src/weights.cpp)
+  src/amp.cpp src/autocast.cpp src/config.cpp src/engine.cpp src/engine_io.cpp
+  src/fused_state.cpp src/fused_state_io.cpp src/step_result.cpp src/weights.cpp src/weights_io.cpp)
 target_link_libraries(lockstep_amp PUBLIC lockstep::kernels)
 
 if(LOCKSTEP_CUDA)

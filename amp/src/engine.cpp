@@ -1,4 +1,4 @@
-// From the loss to the new weights. Saving and loading are in engine_state.cpp.
+// From the loss to the new weights. Saving and loading are in engine_io.cpp.
 
 #include <ATen/ops/tensor.h>
 #include <ATen/ops/zeros.h>

@@ -246,6 +246,17 @@ std::int64_t Channel::reduce_number(std::int64_t number, ReduceOp op) {
   return numbers[0];
 }
 
+int Channel::lowest_rank(bool eligible) {
+  return static_cast<int>(reduce_number(eligible ? rank() : size(), ReduceOp::min));
+}
+
+bool Channel::all_equal(std::uint64_t value) {
+  // The maximum of ~x gives the minimum of x.
+  std::vector bounds{static_cast<std::int64_t>(value), static_cast<std::int64_t>(~value)};
+  reduce_numbers(bounds, ReduceOp::max);
+  return bounds[0] == ~bounds[1];
+}
+
 std::string Channel::broadcast_text(const std::string& text, int root) {
   if (size() == 1) return text;
   const std::int64_t length = reduce_number(rank() == root ? std::ssize(text) : 0, ReduceOp::sum);

@@ -108,6 +108,9 @@ class Channel {
 
   void reduce_numbers(std::vector<std::int64_t>& numbers, ReduceOp op);
   std::int64_t reduce_number(std::int64_t number, ReduceOp op);
+  /// The lowest rank that is `eligible`, or size() if none is.
+  int lowest_rank(bool eligible);
+  bool all_equal(std::uint64_t value);
   std::string broadcast_text(const std::string& text, int root);
   std::vector<std::string> gather_texts(const std::string& text);
 

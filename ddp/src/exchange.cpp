@@ -112,8 +112,7 @@ std::optional<std::string> first_problem(const World& world, const std::string& 
   if (channel.meet({what, site}, [&] { return Channel::Counts{problem ? 1 : 0}; })[0] == 0) {
     return std::nullopt;
   }
-  const auto first = channel.reduce_number(problem ? world.rank() : world.size(), ReduceOp::min);
-  return channel.broadcast_text(problem.value_or(""), static_cast<int>(first));
+  return channel.broadcast_text(problem.value_or(""), channel.lowest_rank(problem.has_value()));
 }
 
 void log(const World& world, const std::string& line) {

@@ -1,11 +1,11 @@
 #include "guards.h"
 
 #include <lockstep/kernels/detail/hash.h>
-#include <lockstep/kernels/detail/host_checksums.h>
 #include <lockstep/kernels/detail/optimizer_options.h>
 #include <lockstep/kernels/detail/text.h>
 
 #include <algorithm>
+#include <bit>
 #include <map>
 
 #include "net/ranks.h"
@@ -83,6 +83,14 @@ std::vector<std::string> describe_optimizers(const ParameterSet& parameters) {
   return lines;
 }
 
+std::uint64_t hash_optimizers(const ParameterSet& parameters) {
+  Hash hash;
+  for (const double value : read_options(parameters.optimizers())) {
+    hash.add(std::bit_cast<std::uint64_t>(value));
+  }
+  return hash.add(parameters.grouping_hash()).value();
+}
+
 std::vector<std::string> describe_setup(const ParameterSet& parameters,
                                         const ddp::Options& options) {
   std::vector<std::string> lines{
@@ -109,6 +117,12 @@ std::vector<std::string> describe_setup(const ParameterSet& parameters,
   return lines;
 }
 
+void require_same(Channel& channel, const std::vector<std::string>& lines, const Call& call,
+                  const std::string& when, const std::string& remedy) {
+  const Vote vote = channel.meet_with(call, [&] { return Vote::of(hash_all(lines)); });
+  if (!vote.unanimous()) explain_lines(channel, lines, true, when, remedy);
+}
+
 void explain_lines(Channel& channel, const std::vector<std::string>& lines, bool vote,
                    const std::string& when, const std::string& remedy) {
   std::vector<std::int64_t> hashes;
@@ -125,13 +139,6 @@ void explain_lines(Channel& channel, const std::vector<std::string>& lines, bool
                         dissenters);
 }
 
-std::vector<std::int64_t> weight_checksums(const ParameterSet& parameters) {
-  std::vector<at::Tensor> weights;
-  weights.reserve(parameters.size());
-  for (const auto& parameter : parameters.parameters()) weights.push_back(parameter.tensor);
-  return kernels::host_checksums(std::move(weights), parameters.device());
-}
-
 DivergenceError explain_weights(Channel& channel, const ParameterSet& parameters,
                                 const std::vector<std::int64_t>& checksums) {
   const std::size_t index = first_difference(channel, checksums, true);
@@ -141,61 +148,6 @@ DivergenceError explain_weights(Channel& channel, const ParameterSet& parameters
   return {c10::str("parameter '", known ? parameters[index].name : "?", "' on ",
                    name_ranks(dissenters), " differs from rank ", leader, "'s"),
           dissenters};
-}
-
-void UnusedReport::observe() {
-  if (remaining_ == 0) return;
-  seen_.resize(parameters_.size(), Seen::nothing);
-  std::vector<std::size_t> doubtful;
-  std::vector<kernels::Segment> segments;
-  for (const std::size_t i : store_.managed()) {
-    if (!store_.slot(i).present || seen_[i] == Seen::values) continue;
-    const at::Tensor& gradient = store_.gradient(i);
-    const auto type = kernels::type_of(gradient.scalar_type());
-    doubtful.push_back(i);
-    segments.push_back({.grad = gradient.data_ptr(),
-                        .size = gradient.numel(),
-                        .grad_type = type,
-                        .weight_type = type});
-  }
-  if (!segments.empty()) {
-    const at::Tensor norms = kernels::Passes(parameters_.device()).norms(segments).cpu();
-    for (std::size_t k = 0; k < doubtful.size(); ++k) {
-      seen_[doubtful[k]] = norms.const_data_ptr<double>()[k] == 0 ? Seen::zeros : Seen::values;
-    }
-  }
-  if (--remaining_ == 0) report();
-}
-
-void UnusedReport::report() const {
-  std::vector<std::string> without;
-  std::vector<std::string> zeros;
-  bool any = false;
-  for (const std::size_t i : store_.managed()) {
-    const NamedTensor& parameter = parameters_[i];
-    if (seen_[i] == Seen::values) {
-      any = true;
-    } else if (parameter.tensor.numel() > 0 && parameter.tensor.requires_grad()) {
-      (seen_[i] == Seen::zeros ? zeros : without).push_back(parameter.name);
-    }
-  }
-  if (!any) {
-    throw TrainingError(c10::str(
-        "no parameter got a non-zero gradient in the first ", steps_,
-        " steps; check that the optimizer was built from this model's parameters, that the loss "
-        "depends on them, and that zero_grad() is not called between backward and step. If "
-        "that is intended, as in a warm-up, set report_unused_at = 0"));
-  }
-  if (channel_.rank() != 0) return;
-  constexpr std::size_t kListed = 500;
-  if (!without.empty()) {
-    channel_.log(c10::str(without.size(), " parameters got no gradient in the first ", steps_,
-                          " steps, and are not updated: ", list_names(without, kListed)));
-  }
-  if (!zeros.empty()) {
-    channel_.log(c10::str(zeros.size(), " parameters got only zero gradients in the first ", steps_,
-                          " steps: ", list_names(zeros, kListed)));
-  }
 }
 
 }  // namespace lockstep::detail

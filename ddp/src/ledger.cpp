@@ -23,21 +23,16 @@ std::uint64_t cpu_hash() {
 
 /// A rank may not have seen a parameter being unfrozen yet, or ever if it has joined.
 void unite_layouts(Channel& channel, const ParameterSet& parameters, GradientStore& store) {
-  std::vector<std::int64_t> bounds{std::ssize(parameters), -std::ssize(parameters)};
-  channel.reduce_numbers(bounds, ReduceOp::max);
-  std::vector<std::int64_t> wanted(bounds[0]);
-  for (const std::size_t i : store.managed()) wanted[i] = 1;
-  if (bounds[0] == -bounds[1]) {
+  if (channel.all_equal(parameters.size())) {
+    std::vector<std::int64_t> wanted(parameters.size());
+    for (const std::size_t i : store.managed()) wanted[i] = 1;
     channel.reduce_numbers(wanted, ReduceOp::max);
     std::vector<std::size_t> indices;
     for (std::size_t i = 0; i < wanted.size(); ++i) {
       if (wanted[i] != 0) indices.push_back(i);
     }
     store.manage(indices);
-    const auto hash = static_cast<std::int64_t>(store.layout_hash());
-    bounds = {hash, ~hash};
-    channel.reduce_numbers(bounds, ReduceOp::max);
-    if (bounds[0] == ~bounds[1]) return;
+    if (channel.all_equal(store.layout_hash())) return;
   }
   store.clear();
   explain_lines(channel, describe_setup(parameters, {}), true, "in their parameters",
@@ -97,8 +92,7 @@ Ledger read_ledger(const Channel& channel, GradientStore& store) {
 void reconcile(Channel& channel, const ParameterSet& parameters, GradientStore& store,
                const Ledger& sum) {
   if (sum.problems > 0) {
-    const auto first = static_cast<int>(channel.reduce_number(
-        store.problem().empty() ? channel.size() : channel.rank(), ReduceOp::min));
+    const int first = channel.lowest_rank(!store.problem().empty());
     refuse_step(store, (sum.problems < channel.size() ? c10::str("on rank ", first, ", ") : "") +
                            channel.broadcast_text(store.problem(), first));
   }

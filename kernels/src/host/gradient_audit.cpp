@@ -12,12 +12,11 @@ namespace lockstep::detail {
 namespace {
 
 /// A few words from across a CPU tensor, and more while they are zero. Scaling changes them all.
-/// On a GPU that would mean a wait, so only the version counter is left.
-std::uint64_t sample_print(const at::Tensor& dense) {
-  if (!dense.is_cpu() || dense.numel() == 0) return 0;
-  const auto* bytes = static_cast<const char*>(dense.const_data_ptr());
-  const std::size_t width = std::min<std::size_t>(8, dense.nbytes());
-  const std::size_t span = dense.nbytes() - width;
+std::uint64_t sample_print(const at::Tensor& tensor) {
+  if (tensor.numel() == 0) return 0;
+  const auto* bytes = static_cast<const char*>(tensor.const_data_ptr());
+  const std::size_t width = std::min<std::size_t>(8, tensor.nbytes());
+  const std::size_t span = tensor.nbytes() - width;
   Hash hash;
   bool found = false;
   for (std::size_t probe = 0; probe < 64 && (probe < 2 || !found); ++probe) {
@@ -29,47 +28,32 @@ std::uint64_t sample_print(const at::Tensor& dense) {
   return hash.value();
 }
 
-std::vector<std::uint64_t> full_prints(std::vector<at::Tensor> tensors, c10::Device device) {
-  const auto sums = kernels::host_checksums(std::move(tensors), device);
-  return {sums.begin(), sums.end()};
-}
-
 }  // namespace
 
-std::vector<std::uint64_t> GradientStore::fingerprints(
-    const std::vector<std::size_t>& indices) const {
+std::vector<std::uint64_t> GradientStore::fingerprints(const std::vector<std::size_t>& indices,
+                                                       Part part) const {
   std::vector<std::uint64_t> prints;
-  std::vector<at::Tensor> views;
+  std::vector<at::Tensor> tensors;
   for (const std::size_t i : indices) {
+    const at::Tensor& tensor = part == Part::weight ? parameters_[i].tensor : slots_[i].view;
     if (thorough_) {
-      views.push_back(slots_[i].view);
+      tensors.push_back(tensor);
+    } else if (tensor.is_cpu() && tensor.is_non_overlapping_and_dense()) {
+      prints.push_back(sample_print(tensor));
     } else {
-      prints.push_back(sample_print(slots_[i].view));
+      // Reading a GPU would mean a wait. A gradient's version is kept apart, as that of `.grad`.
+      prints.push_back(part == Part::weight ? tensor._version() : 0);
     }
   }
-  return thorough_ ? full_prints(std::move(views), parameters_.device()) : prints;
-}
-
-std::vector<std::uint64_t> GradientStore::weight_prints(
-    const std::vector<std::size_t>& indices) const {
-  std::vector<std::uint64_t> prints;
-  std::vector<at::Tensor> weights;
-  for (const std::size_t i : indices) {
-    const at::Tensor& weight = parameters_[i].tensor;
-    const bool dense = weight.is_non_overlapping_and_dense();
-    if (thorough_) {
-      weights.push_back(weight);
-    } else {
-      prints.push_back(weight.is_cpu() && dense ? sample_print(weight) : weight._version());
-    }
-  }
-  return thorough_ ? full_prints(std::move(weights), parameters_.device()) : prints;
+  if (!thorough_) return prints;
+  const auto sums = kernels::host_checksums(std::move(tensors), parameters_.device());
+  return {sums.begin(), sums.end()};
 }
 
 void GradientStore::seal(const std::vector<std::size_t>& indices) {
   if (final_) return;
-  const auto prints = fingerprints(indices);
-  const auto weights = weight_prints(indices);
+  const auto prints = fingerprints(indices, Part::gradient);
+  const auto weights = fingerprints(indices, Part::weight);
   for (std::size_t k = 0; k < indices.size(); ++k) {
     Slot& slot = slots_[indices[k]];
     slot.print = prints[k];
@@ -158,7 +142,7 @@ std::size_t GradientStore::count_optimizer_entries() const {
 
 bool GradientStore::weights_rewritten(const std::vector<std::size_t>& indices,
                                       std::size_t out_of) const {
-  const auto prints = weight_prints(indices);
+  const auto prints = fingerprints(indices, Part::weight);
   std::size_t changed = 0;
   for (std::size_t k = 0; k < indices.size(); ++k) {
     changed += prints[k] != slots_[indices[k]].weight_print ? 1 : 0;
@@ -214,7 +198,7 @@ void GradientStore::audit_mirrors() {
 
 /// Handles changed values, and returns how many slots the host zeroed.
 std::size_t GradientStore::audit_values(const std::vector<std::size_t>& kept) {
-  const auto prints = fingerprints(kept);
+  const auto prints = fingerprints(kept, Part::gradient);
   std::size_t zeroed = 0;
   for (std::size_t k = 0; k < kept.size(); ++k) {
     Slot& slot = slots_[kept[k]];

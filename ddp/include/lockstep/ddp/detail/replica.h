@@ -60,7 +60,7 @@ class Replica {
   void set_steps(std::int64_t steps);
 
  private:
-  class Impl;
+  struct Impl;
   std::unique_ptr<Impl> impl_;
 };
 

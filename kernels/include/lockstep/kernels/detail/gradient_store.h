@@ -215,14 +215,14 @@ class GradientStore {
   void count_backward(std::optional<std::int64_t> samples);
   void run_pass(const BackwardPass& pass);
 
-  std::vector<std::uint64_t> fingerprints(const std::vector<std::size_t>& indices) const;
+  enum class Part : std::uint8_t { gradient, weight };
+  std::vector<std::uint64_t> fingerprints(const std::vector<std::size_t>& indices, Part part) const;
   void seal(const std::vector<std::size_t>& indices);
   void seal_all();
   std::vector<std::size_t> audit_identities(std::size_t& dropped);
   std::size_t audit_values(const std::vector<std::size_t>& kept);
   void audit_assigned();
   std::size_t count_optimizer_entries() const;
-  std::vector<std::uint64_t> weight_prints(const std::vector<std::size_t>& indices) const;
   bool weights_rewritten(const std::vector<std::size_t>& indices, std::size_t out_of) const;
   void audit_optimizers();
   void audit_mirrors();

@@ -26,4 +26,11 @@ class Hash {
   std::uint64_t state_ = 0;
 };
 
+template <typename Values>
+std::uint64_t hash_all(const Values& values) {
+  Hash hash;
+  for (const auto& value : values) hash.add(value);
+  return hash.value();
+}
+
 }  // namespace lockstep::detail

@@ -21,6 +21,13 @@ struct NamedTensor {
   std::vector<std::size_t> groups{};
 };
 
+inline std::vector<at::Tensor> tensors_of(const std::vector<NamedTensor>& entries) {
+  std::vector<at::Tensor> tensors;
+  tensors.reserve(entries.size());
+  for (const auto& entry : entries) tensors.push_back(entry.tensor);
+  return tensors;
+}
+
 /// The host's parameters and buffers, each once. Indices never change: what appears later is
 /// appended.
 class ParameterSet {

@@ -1,0 +1,64 @@
+#include "drift_guard.h"
+
+#include <lockstep/ddp/detail/exchange.h>
+#include <lockstep/kernels/detail/hash.h>
+#include <lockstep/kernels/detail/host_checksums.h>
+
+#include "guards.h"
+
+namespace lockstep::detail {
+namespace {
+
+DivergenceError drifted(const DivergenceError& difference, std::int64_t steps) {
+  return {c10::str(difference.what(), " after step ", steps,
+                   "; something wrote to it, or to its final gradient, on some ranks only. Make "
+                   "such changes on all ranks alike, or inside initialize()"),
+          difference.ranks()};
+}
+
+}  // namespace
+
+void DriftGuard::copy_from_main() {
+  aligned_ = parameters_.size();
+  auto tensors = tensors_of(parameters_.parameters());
+  for (const auto& buffer : parameters_.buffers()) tensors.push_back(buffer.tensor);
+  broadcast_tensors(world_, tensors, 0);
+}
+
+void DriftGuard::start() {
+  copy_from_main();
+  first_step_ = true;
+}
+
+Vote DriftGuard::vote(bool due) {
+  checksums_.clear();
+  if (channel_.size() == 1 || !(due || first_step_ || grown())) return {};
+  checksums_ = kernels::host_checksums(tensors_of(parameters_.parameters()), parameters_.device());
+  return Vote::of(hash_all(checksums_));
+}
+
+void DriftGuard::accept() {
+  first_step_ = false;
+  aligned_ = parameters_.size();
+}
+
+void DriftGuard::realign(std::int64_t steps) {
+  const DivergenceError difference = explain_weights(channel_, parameters_, checksums_);
+  const bool first = std::exchange(first_step_, false);
+  if (!first && !grown()) throw drifted(difference, steps);
+  copy_from_main();
+  if (channel_.rank() != 0) return;
+  channel_.log(c10::str(difference.what(),
+                        first ? " at the first step, as after data-dependent initialisation"
+                              : " after parameters were added",
+                        "; all ranks take rank 0's values and this step is skipped. To avoid "
+                        "that, run the first forward pass inside initialize()"));
+}
+
+void DriftGuard::compare(const Call& call, std::int64_t steps) {
+  const Vote own = vote(true);
+  if (channel_.meet_with(call, [&] { return own; }).unanimous()) return;
+  throw drifted(explain_weights(channel_, parameters_, checksums_), steps);
+}
+
+}  // namespace lockstep::detail

@@ -1,0 +1,46 @@
+#pragma once
+
+#include <lockstep/kernels/detail/parameter_set.h>
+
+#include <vector>
+
+#include "channel.h"
+
+namespace lockstep::detail {
+
+/// Makes the replicas' weights equal at the start, and finds out by checksums if they part.
+class DriftGuard {
+ public:
+  DriftGuard(const World& world, const ParameterSet& parameters)
+      : world_(world), channel_(WorldAccess::channel(world)), parameters_(parameters) {}
+
+  /// Collective. Copies rank 0's parameters and buffers. The next step then counts as the first.
+  void start();
+
+  /// For a step's header. Abstains unless a comparison is `due`, it is the first step, or there are
+  /// new parameters; otherwise it waits for the device.
+  Vote vote(bool due);
+  /// After a unanimous vote.
+  void accept();
+  /// Collective, after any other. A difference at the first step, or with new parameters, is taken
+  /// for their initialisation, and all ranks get rank 0's values. Else it throws DivergenceError.
+  void realign(std::int64_t steps);
+
+  /// Collective, outside a step. Throws DivergenceError if the weights differ.
+  void compare(const Call& call, std::int64_t steps);
+
+ private:
+  bool grown() const { return parameters_.size() > aligned_; }
+  void copy_from_main();
+
+  const World& world_;
+  Channel& channel_;
+  const ParameterSet& parameters_;
+  /// Of the last vote.
+  std::vector<std::int64_t> checksums_;
+  bool first_step_ = true;
+  /// How many of the parameters have been copied from rank 0, or compared.
+  std::size_t aligned_ = 0;
+};
+
+}  // namespace lockstep::detail
