@@ -98,10 +98,13 @@ std::vector<at::Tensor> Amp::master_params() {
 
 StepResult Amp::step() {
   Impl& self = impl();
-  if (!self.store.last_micro_batch()) {
-    self.store.next_micro_batch();
-    return self.engine.accumulating(self.steps + 1);
-  }
+  if (self.store.last_micro_batch()) return flush();
+  self.store.next_micro_batch();
+  return self.engine.accumulating(self.steps + 1);
+}
+
+StepResult Amp::flush() {
+  Impl& self = impl();
   self.engine.settle();
   const double factor = self.settle();
   const Scope end([&] {
@@ -114,6 +117,19 @@ StepResult Amp::step() {
   if (last_chance && result.overflowed())
     self.engine.fail_overflows({self.store.first_non_finite()});
   return result;
+}
+
+std::int64_t Amp::steps() const {
+  return impl().steps;
+}
+
+std::int64_t Amp::updates() {
+  impl().engine.settle();
+  return impl().engine.updates();
+}
+
+std::optional<c10::ScalarType> Amp::half_dtype() const {
+  return impl().config.half;
 }
 
 double Amp::loss_scale() const {

@@ -7,14 +7,14 @@ namespace lockstep::ddp {
 
 struct DistributedDataParallel::Impl {
   Impl(const World& world, const Models& models, const Optimizers& optimizers,
-       const Options& options, std::int64_t accumulation_steps, const CallSite& site)
+       const DataParallelOptions& options, const CallSite& site)
       : parameters(models, optimizers),
         store(parameters, {.ranks = world.size(),
-                           .accumulation_steps = accumulation_steps,
+                           .accumulation_steps = options.accumulation_steps,
                            .log = [world](const std::string& line) { detail::log(world, line); }}),
         replica(world, parameters, store,
-                {.options = options,
-                 .settings = {c10::str("accumulation_steps = ", accumulation_steps)},
+                {.options = options.distributed,
+                 .settings = {c10::str("accumulation_steps = ", options.accumulation_steps)},
                  .finalize = [this](const CallSite& at) { finalize(at); },
                  .step = [this](const CallSite& at) { step(at); }},
                 site) {
@@ -51,19 +51,16 @@ struct DistributedDataParallel::Impl {
 
 DistributedDataParallel::DistributedDataParallel(const World& world, torch::nn::Module& model,
                                                  torch::optim::Optimizer& optimizer,
-                                                 const Options& options,
-                                                 std::int64_t accumulation_steps,
+                                                 const DataParallelOptions& options,
                                                  const CallSite& site)
-    : DistributedDataParallel(world, Models{{"", model}}, Optimizers{optimizer}, options,
-                              accumulation_steps, site) {}
+    : DistributedDataParallel(world, Models{{"", model}}, Optimizers{optimizer}, options, site) {}
 
 DistributedDataParallel::DistributedDataParallel(const World& world, const Models& models,
                                                  const Optimizers& optimizers,
-                                                 const Options& options,
-                                                 std::int64_t accumulation_steps,
+                                                 const DataParallelOptions& options,
                                                  const CallSite& site) {
   detail::refuse_closures(optimizers);
-  impl_ = std::make_unique<Impl>(world, models, optimizers, options, accumulation_steps, site);
+  impl_ = std::make_unique<Impl>(world, models, optimizers, options, site);
 }
 
 DistributedDataParallel::~DistributedDataParallel() = default;
@@ -99,6 +96,10 @@ bool DistributedDataParallel::flush(const CallSite& site) {
 
 void DistributedDataParallel::join(const CallSite& site) {
   impl_->replica.join(site);
+}
+
+std::int64_t DistributedDataParallel::steps() const {
+  return impl_->replica.steps();
 }
 
 }  // namespace lockstep::ddp

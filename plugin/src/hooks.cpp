@@ -35,8 +35,8 @@ WeightAverage::WeightAverage(Plugin& plugin, double decay, const std::string& na
       average_[key] = tensor.to(plugin_.world().device(), tensor.scalar_type(), false, true);
     }
   };
-  own(plugin.add_state(name, {[this] { return weights(); }, check, load}));
-  own(plugin.on_update([this](const StepResult&) { update(); }));
+  hooks_.add(plugin.add_state(name, {[this] { return weights(); }, check, load}));
+  hooks_.add(plugin.on_update([this](const StepResult&) { update(); }));
 }
 
 void WeightAverage::update() {
@@ -111,8 +111,8 @@ LrSchedule::LrSchedule(Plugin& plugin, std::function<double(std::int64_t)> facto
       }
     }
   };
-  own(plugin.add_state(name, {save, check, load}));
-  own(plugin.on_update([this](const StepResult&) { apply(); }));
+  hooks_.add(plugin.add_state(name, {save, check, load}));
+  hooks_.add(plugin.on_update([this](const StepResult&) { apply(); }));
   apply();
 }
 
@@ -141,7 +141,7 @@ MetricsLog::MetricsLog(Plugin& plugin, std::vector<std::string> names,
             "' is taken, or has a quote, backslash or control character; choose another");
     taken.push_back(name);
   }
-  own(plugin.on_step([this](const StepResult& result) { write(result); }));
+  hooks_.add(plugin.on_step([this](const StepResult& result) { write(result); }));
 }
 
 void MetricsLog::record(const std::string& name, const at::Tensor& value, std::int64_t count) {

@@ -182,5 +182,26 @@ TEST(Accumulation, InFp32MatchesO1OverManyMicroBatches) {
   EXPECT_GT(relative_error(gradient({.opt_level = OptLevel::O2}), expected), 1e-3);
 }
 
+TEST(Accumulation, FlushStepsWithWhatThereIs) {
+  Net net;
+  optim::SGD optimizer(net.parameters(), 1);
+  amp::Options options = kBf16Masters;
+  options.accumulation_steps = 3;
+  auto amp = amp::initialize(net, optimizer, options);
+  amp.backward(linear_loss(net.parameters(), 0));
+  EXPECT_TRUE(amp.step().accumulating());
+  EXPECT_EQ(amp.steps(), 0);
+  EXPECT_TRUE(amp.flush().applied());
+  EXPECT_TRUE(amp.flush().skipped());
+  EXPECT_EQ(amp.steps(), 2);
+  EXPECT_EQ(amp.updates(), 1);
+  EXPECT_EQ(amp.half_dtype(), c10::kBFloat16);
+
+  Net reference;
+  optim::SGD stock(reference.parameters(), 1);
+  stock_steps(stock, reference, 0, 1);
+  EXPECT_LE(update_error(amp.master_params(), reference), 1e-6);
+}
+
 }  // namespace
 }  // namespace lockstep::test

@@ -117,6 +117,7 @@ RANKS_TEST(Fault, BackEndsKeepNoTimeoutFromTheRendezvous, .sizes = {2}) {
     if (rank.number == 1) std::this_thread::sleep_for(4s);
   }));
   EXPECT_TRUE(ddp.step());
+  EXPECT_EQ(ddp.steps(), 1);
 }
 
 RANKS_TEST(Fault, LiveRankNeverArrives, .deadline_seconds = 60) {
@@ -140,7 +141,8 @@ RANKS_TEST(Fault, LiveRankNeverArrives, .deadline_seconds = 60) {
 std::string lose_in_backward(Rank& rank, int victim, int signal) {
   Net net;
   torch::optim::SGD optimizer(net.parameters(), 0.1);
-  ddp::DistributedDataParallel ddp(rank.world(), net, optimizer, {.bucket_bytes = 1});
+  ddp::DistributedDataParallel ddp(rank.world(), net, optimizer,
+                                   {.distributed = {.bucket_bytes = 1}});
   try {
     for (int step = 0; step < 3; ++step) {
       ddp.backward(net.loss({1, 2}, during_backward(net.layer(0, batch(rank.number, step)), [&] {

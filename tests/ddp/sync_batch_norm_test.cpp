@@ -40,7 +40,8 @@ void expect_equal_to_batch_norm(Rank& rank, const torch::nn::BatchNormOptions& o
   NormNet reference(rank.world(), options);
   torch::optim::SGD optimizer(net.parameters(), 0.1);
   torch::optim::SGD stock(reference.parameters(), 0.1);
-  ddp::DistributedDataParallel ddp(rank.world(), net, optimizer, {.bucket_bytes = 1});
+  ddp::DistributedDataParallel ddp(rank.world(), net, optimizer,
+                                   {.distributed = {.bucket_bytes = 1}});
   const auto& r = reference.norm;
   for (int step = 0; step < 3; ++step) {
     const at::Tensor own = share(rank.number, step, rest);

@@ -130,7 +130,7 @@ Attachment::Attachment(Front front, const World& world, torch::nn::Module& model
                        torch::optim::Optimizer& optimizer, const ddp::Options& options,
                        std::int64_t accumulation_steps) {
   if (front == Front::ddp) {
-    ddp_.emplace(world, model, optimizer, options, accumulation_steps);
+    ddp_.emplace(world, model, optimizer, ddp::DataParallelOptions{accumulation_steps, options});
   } else {
     plugin_.emplace(world, model, optimizer,
                     PluginOptions{.accumulation_steps = accumulation_steps,

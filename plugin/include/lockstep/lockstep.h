@@ -1,6 +1,6 @@
 #pragma once
 
-// All of Lockstep, with the optimizers that it fuses.
+// All of lockstep::plugin, with the optimizers that it fuses.
 
 #include <lockstep/amp/amp.h>
 #include <lockstep/ddp/distributed_data_parallel.h>
@@ -9,6 +9,7 @@
 #include <lockstep/plugin/hooks.h>
 #include <lockstep/plugin/plugin.h>
 #include <lockstep/plugin/safetensors.h>
+#include <lockstep/plugin/saved.h>
 #include <lockstep/samplers/distributed_sampler.h>
 #include <torch/optim/adam.h>
 #include <torch/optim/adamw.h>

@@ -8,8 +8,10 @@
 #include <lockstep/kernels/state_dict.h>
 #include <lockstep/kernels/training.h>
 
+#include <cstdint>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <utility>
 #include <vector>
 
@@ -27,7 +29,7 @@ struct GradOptions {
 namespace amp {
 
 /// Mixed precision for one process. The models and optimizers outlive every call.
-/// The members mean what Plugin's of the same name mean, and never communicate.
+/// The members mean, throw and wait as Plugin's of the same name do, and never communicate.
 class Amp {
  public:
   /// Casts the models as `options` say, and adopts the optimizers' state. Throws UsageError.
@@ -65,11 +67,20 @@ class Amp {
 
   /// Unscales, clips, updates and clears. The fused optimizers do not wait for the device.
   StepResult step();
+  /// Takes the step now, with however many micro-batches have been accumulated.
+  StepResult flush();
 
+  /// Steps taken, skipped ones included.
+  std::int64_t steps() const;
+  /// Updates applied. Waits for the last step's result.
+  std::int64_t updates();
+  /// The half type in use; none at O0.
+  std::optional<c10::ScalarType> half_dtype() const;
   /// The scale that the next backward uses. Waits for the device.
   double loss_scale() const;
 
   /// A CPU copy of weights (as fp32), buffers, optimizer state and options, and the scaler.
+  /// Waits for the device.
   StateDict state_dict();
   /// Throws CheckpointError, before changing anything, if `state` does not fit.
   void load_state_dict(const StateDict& state);
@@ -90,7 +101,8 @@ class Amp {
 /// Finalizes the gradients and clips them. Returns their norm before clipping, and waits for the
 /// device. Options::max_grad_norm does the same within the step, at no cost.
 double clip_grad_norm_(Amp& amp, double max_norm, GradNorm norm = GradNorm::l2);
-/// Finalizes the gradients and clamps each element.
+/// Finalizes the gradients and clamps each element. Both throw UsageError unless the limit is
+/// positive, and do nothing in a micro-batch other than a step's last.
 void clip_grad_value_(Amp& amp, double max_value);
 
 }  // namespace amp

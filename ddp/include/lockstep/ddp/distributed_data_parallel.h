@@ -9,21 +9,28 @@
 
 namespace lockstep::ddp {
 
+/// All ranks pass the same values. PluginOptions has members of the same names.
+struct DataParallelOptions {
+  /// One in this many calls of step() updates, with the mean of the micro-batches' gradients.
+  std::int64_t accumulation_steps = 1;
+  Options distributed{};
+};
+
 /// Data parallelism without mixed precision, for any autograd graph. The model is not wrapped, and
 /// the optimizer takes its own step. Both outlive every call.
 ///
-/// Collective calls throw what World's do. The members mean what Plugin's of the same name mean.
+/// The members mean, throw and wait as Plugin's of the same name do.
 class DistributedDataParallel {
  public:
   /// Collective. Checks that the ranks agree, or throws DivergenceError, and gives all of them rank
-  /// 0's parameters and buffers. One in every `accumulation_steps` calls of step() updates.
+  /// 0's parameters and buffers. Throws UsageError for bad options.
   DistributedDataParallel(const World& world, torch::nn::Module& model,
-                          torch::optim::Optimizer& optimizer, const Options& options = {},
-                          std::int64_t accumulation_steps = 1, const CallSite& site = {});
+                          torch::optim::Optimizer& optimizer,
+                          const DataParallelOptions& options = {}, const CallSite& site = {});
   /// The same for models and optimizers that share a loss.
   DistributedDataParallel(const World& world, const Models& models, const Optimizers& optimizers,
-                          const Options& options = {}, std::int64_t accumulation_steps = 1,
-                          const CallSite& site = {});
+                          const DataParallelOptions& options = {}, const CallSite& site = {});
+  /// Discards the gradients, without communicating.
   ~DistributedDataParallel();
   DistributedDataParallel(const DistributedDataParallel&) = delete;
   DistributedDataParallel& operator=(const DistributedDataParallel&) = delete;
@@ -50,6 +57,9 @@ class DistributedDataParallel {
 
   /// Collective. World::join(), then compares the replicas.
   void join(const CallSite& site = {});
+
+  /// Steps taken, those that did not update included.
+  std::int64_t steps() const;
 
  private:
   struct Impl;

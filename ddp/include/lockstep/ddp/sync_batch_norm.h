@@ -17,6 +17,8 @@ class SyncBatchNormImpl : public torch::nn::Module {
   /// All ranks construct their layers in the same order.
   SyncBatchNormImpl(World world, const torch::nn::BatchNormOptions& norm_options);
 
+  /// Throws UsageError for a wrong shape, and in training mode what World's collectives do. Does
+  /// not wait for the device.
   at::Tensor forward(const at::Tensor& input);
 
   torch::nn::BatchNormOptions options;

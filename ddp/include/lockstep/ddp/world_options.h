@@ -34,7 +34,7 @@ struct WorldOptions {
   int port = 29500;
   /// Default: GPU `local_rank` where there is one, else the CPU.
   std::optional<c10::Device> device{};
-  /// The network interface for Gloo. Default: the one that reaches `address`.
+  /// The network interface for Gloo and NCCL. Default: the one that reaches `address`.
   std::string network_interface{};
   /// Set when a launcher already serves a TCPStore at `address` and `port`, as torchrun does.
   /// Ranks then find rank 0 through this key of that store.

@@ -11,28 +11,31 @@
 #include <string>
 #include <vector>
 
-namespace lockstep::hooks {
+namespace lockstep::detail {
 
 /// Removes its hooks when destroyed.
-class HookOwner {
+class OwnedHooks {
  public:
-  HookOwner(const HookOwner&) = delete;
-  HookOwner& operator=(const HookOwner&) = delete;
-
- protected:
-  HookOwner() = default;
-  ~HookOwner() {
+  OwnedHooks() = default;
+  ~OwnedHooks() {
     for (const auto& handle : handles_) handle.remove();
   }
-  void own(const HookHandle& handle) { handles_.push_back(handle); }
+  OwnedHooks(const OwnedHooks&) = delete;
+  OwnedHooks& operator=(const OwnedHooks&) = delete;
+
+  void add(const HookHandle& handle) { handles_.push_back(handle); }
 
  private:
   std::vector<HookHandle> handles_;
 };
 
+}  // namespace lockstep::detail
+
+namespace lockstep::hooks {
+
 /// An exponential moving average of the parameters, kept in at least fp32 and checkpointed. It
 /// starts as the weights after the first update, and ignores skipped steps.
-class WeightAverage : HookOwner {
+class WeightAverage {
  public:
   /// Throws UsageError unless 0 <= decay < 1.
   WeightAverage(Plugin& plugin, double decay, const std::string& name = "weight_average");
@@ -40,7 +43,8 @@ class WeightAverage : HookOwner {
   /// Puts the average into the model until the scope ends; the masters lose nothing. One rank may
   /// do this alone, between steps. Waits for the device.
   Scope swap_in();
-  /// A CPU copy of the average, by parameter name; empty before the first update.
+  /// A CPU copy of the average, by parameter name; empty before the first update. Waits for the
+  /// device.
   StateDict weights();
 
  private:
@@ -49,11 +53,13 @@ class WeightAverage : HookOwner {
   Plugin& plugin_;
   double decay_;
   std::map<std::string, at::Tensor> average_;
+  detail::OwnedHooks hooks_;
 };
 
 /// Sets each group's learning rate to its initial one times `factor(updates applied so far)`.
-class LrSchedule : HookOwner {
+class LrSchedule {
  public:
+  /// A factor that is negative or not finite throws UsageError, from the call that asked for it.
   LrSchedule(Plugin& plugin, std::function<double(std::int64_t)> factor,
              const std::string& name = "lr_schedule");
 
@@ -64,17 +70,21 @@ class LrSchedule : HookOwner {
   std::function<double(std::int64_t)> factor_;
   /// For each optimizer and group.
   std::vector<std::vector<double>> initial_;
+  detail::OwnedHooks hooks_;
 };
 
 /// Hands rank 0's sink one JSON object a step: `step`, the recorded means, `grad_norm`,
-/// `loss_scale` and `skipped`. Non-finite numbers become null. Waits for the device.
-class MetricsLog : HookOwner {
+/// `loss_scale` and `skipped`. Non-finite numbers become null. All ranks have one, since it adds a
+/// collective to each step. That waits for the device.
+class MetricsLog {
  public:
-  /// `names` lists what record() may be given, in the same order on all ranks.
+  /// `names` lists what record() may be given, in the same order on all ranks. Throws UsageError
+  /// for a name that is taken or that JSON would have to escape.
   MetricsLog(Plugin& plugin, std::vector<std::string> names,
              std::function<void(const std::string&)> sink);
 
   /// Adds this rank's mean `value` over `count` samples to the current step. Does not communicate.
+  /// Throws UsageError for an unknown name, or a value that has not one element.
   void record(const std::string& name, const at::Tensor& value, std::int64_t count = 1);
 
  private:
@@ -88,6 +98,7 @@ class MetricsLog : HookOwner {
   std::vector<std::string> names_;
   std::function<void(const std::string&)> sink_;
   std::vector<Sum> sums_;
+  detail::OwnedHooks hooks_;
 };
 
 }  // namespace lockstep::hooks

@@ -35,8 +35,9 @@ struct StateHooks {
 /// Mixed precision and data parallelism for a host's training loop, with one loss scale.
 ///
 /// The models and optimizers stay the host's own, and outlive every call. Calls marked collective
-/// are made by every rank in the same order, and throw what World's do. No call waits for the
-/// device unless it says so.
+/// are made by every rank in the same order, and throw what World's do. A bad argument, or a call
+/// at the wrong moment, throws UsageError. No call waits for the device unless it says so. Use a
+/// plugin from one thread at a time.
 class Plugin {
  public:
   /// Collective. Checks that the ranks agree, or throws DivergenceError; gives all of them rank 0's
@@ -81,14 +82,16 @@ class Plugin {
   at::Tensor cast_input(const at::Tensor& input) const;
 
   /// Collective. Runs data-dependent initialisation on rank 0, in a precision scope, and gives all
-  /// ranks its parameters and buffers.
+  /// ranks its parameters and buffers. If `work` throws, the other ranks throw PeerError.
   void initialize(const std::function<void()>& work, const CallSite& site = {});
 
   // Backward.
 
   /// Scales `loss`, runs backward and averages the gradients while it runs; `.grad` stays scaled.
   /// Ranks may call it any number of times in a step, or not at all. If it throws on one rank, the
-  /// others throw PeerError from their current call and the step's gradients are discarded.
+  /// others throw PeerError from their current call and the step's gradients are discarded. Waits
+  /// for the device only in a run's first steps, in those that compare the replicas, and when
+  /// overflows near their limit.
   void backward(const at::Tensor& loss, const BackwardOptions& options = {},
                 const CallSite& site = {});
   /// The same, but passes the scaled loss to `run`, which runs backward itself.
@@ -114,7 +117,8 @@ class Plugin {
   /// Collective. Reduces what is pending, unscales, clips, updates and clears the gradients. A
   /// non-finite gradient on any rank skips the update on all. Waits for the device only with an
   /// optimizer that is not fused, in the first steps, when it compares the replicas, and after an
-  /// edit to gradients that were not final.
+  /// edit to gradients that were not final. Throws DivergenceError if the ranks' weights or options
+  /// differ, and TrainingError at the limits `max_consecutive_skips` and `report_unused_at`.
   StepResult step(const CallSite& site = {});
   /// Collective. Takes the step now, with however many micro-batches have been accumulated.
   StepResult flush(const CallSite& site = {});
@@ -126,7 +130,8 @@ class Plugin {
   /// options it shares from step to step, and its step() is this plugin's.
   torch::optim::Optimizer& as_optimizer();
 
-  /// Collective. World::join(), then compares the replicas.
+  /// Collective. World::join(), then throws DivergenceError if the replicas differ. Waits for the
+  /// device.
   void join(const CallSite& site = {});
   /// World::stop_requested(), but false between the micro-batches of a step.
   bool stop_requested() const;
@@ -139,6 +144,7 @@ class Plugin {
   double loss_scale() const;
   /// The half type in use; none at O0.
   std::optional<c10::ScalarType> half_dtype() const;
+  /// These two stay valid after detach().
   const World& world() const;
   const Optimizers& optimizers() const;
   /// Each parameter once, in the same order on all ranks.
@@ -150,6 +156,7 @@ class Plugin {
   // Hooks. Those of a kind run in the order they were added, on every rank, joined ones too.
   // In a step: before_forward, after_forward, on_gradients, on_update or on_overflow, on_step.
 
+  /// Around each precision scope.
   HookHandle before_forward(std::function<void()> hook);
   HookHandle after_forward(std::function<void()> hook);
   /// When the gradients become final, before clipping. They may be non-finite.
@@ -187,17 +194,19 @@ class Plugin {
   std::optional<std::filesystem::path> resume(const std::filesystem::path& root,
                                               const CallSite& site = {});
 
-  /// A CPU copy of the parameters, with the masters' precision, and of the buffers. Collective only
-  /// when the masters are sharded.
+  /// A CPU copy of the parameters, with the masters' precision, and of the buffers. Every rank may
+  /// always call it. One rank may do so alone unless the masters are sharded; it is then
+  /// collective.
   StateDict weights(const CallSite& site = {});
-  /// Writes weights() as safetensors. When sharded it is collective, and rank 0 writes.
+  /// Writes weights() as safetensors, atomically, under the same rule. Each rank that calls it
+  /// writes, or only rank 0 when the masters are sharded.
   void export_weights(const std::filesystem::path& file, const CallSite& site = {});
   /// Collective. Sets weights, masters and buffers from a safetensors file or a checkpoint, and
   /// leaves the optimizers alone. Names may carry a "module." prefix.
   void load_weights(const std::filesystem::path& path, const CallSite& site = {});
 
   /// Collective. Leaves the models and optimizers as plain fp32 LibTorch objects with the trained
-  /// values. Later calls throw UsageError, as does this one from a hook.
+  /// values. Waits for the device. Later calls throw UsageError, as does this one from a hook.
   void detach(const CallSite& site = {});
 
  private:
