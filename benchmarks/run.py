@@ -95,11 +95,22 @@ def speed_up(samples: Samples, peer: str) -> dict[str, Any]:
     return ratio(samples[peer], samples["lockstep"]) | {"rounds": rounds, "sides": sides}
 
 
+def bandwidth(tails: list[Sample], memory: list[Sample]) -> dict[str, Any]:
+    """The fp32 tail's bytes a second, over those of the fastest streaming loop in its round."""
+    reached = [FP32_BYTES_PER_ELEMENT * s["elements"] / s["seconds"] for s in tails]
+    streams = {name: column(memory, name) for name in STREAMS}
+    fastest = max(streams, key=lambda name: streams[name]["value"])
+    fractions = [rate / s[fastest] for rate, s in zip(reached, memory, strict=True)]
+    return spread(fractions) | {"bytes_per_second": streams | {"lockstep": spread(reached)}}
+
+
 def tail(key: str, model: dict[str, int], half: bool, bench: Bench) -> Results:
     sides = ["lockstep", "pytorch"] + ([] if half else ["libtorch"])
     contenders = {side: bench.contender(side, "tail", model=model, half=half) for side in sides}
     if key == "tail_paper_fp32":
         contenders["memory"] = bench.contender("lockstep", "bandwidth", elements=1 << 28)
+        if bench.device == "cuda":
+            contenders["queued"] = bench.contender("lockstep", "tail", model=model, queued=True)
     samples = bench.race(contenders, 11 if model is PAPER else 41)
     if len({samples[side][0]["elements"] for side in sides}) != 1:
         raise WorkerError(f"the contenders in {key} update different numbers of elements")
@@ -108,14 +119,10 @@ def tail(key: str, model: dict[str, int], half: bool, bench: Bench) -> Results:
     if not half:
         results[f"{key}_vs_libtorch"] = speed_up(samples, "libtorch")
     if "memory" in samples:
-        reached = [
-            FP32_BYTES_PER_ELEMENT * s["elements"] / s["seconds"] for s in samples["lockstep"]
-        ]
-        streams = {name: column(samples["memory"], name) for name in STREAMS}
-        fastest = max(streams, key=lambda name: streams[name]["value"])
-        fractions = [a / s[fastest] for a, s in zip(reached, samples["memory"], strict=True)]
-        rates = streams | {"lockstep": spread(reached)}
-        results["tail_bandwidth_fraction"] = spread(fractions) | {"bytes_per_second": rates}
+        results["tail_bandwidth_fraction"] = bandwidth(samples["lockstep"], samples["memory"])
+    if "queued" in samples:
+        results["queued_bandwidth_fraction"] = bandwidth(samples["queued"], samples["memory"])
+        results["queued_tail_seconds"] = column(samples["queued"], "seconds")
     return results
 
 

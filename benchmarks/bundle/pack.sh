@@ -14,7 +14,7 @@ if [ -e "$out" ] && [ ! -f "$out/run.sh" ]; then
 fi
 rm -rf "$out"
 mkdir -p "$out/bin" "$out/lib" "$out/benchmarks/peer"
-cp "$benchmarks/bundle/run.sh" "$out/"
+cp "$benchmarks/bundle/run.sh" "$benchmarks/bundle/vocoder.sh" "$out/"
 cp "$benchmarks"/*.py "$out/benchmarks/"
 cp "$benchmarks"/peer/*.py "$out/benchmarks/peer/"
 

@@ -17,7 +17,7 @@ declare -A limits=(
   [graphs]=230
   [precision]=110 [compare-O0]=60 [compare-O2]=60
   [plugin]=130 [collectives]=100
-  [streams]=50 [bench]=160)
+  [vocoder]=60 [streams]=50 [bench]=160)
 
 for name in "${named[@]}"; do
   if [ -z "${limits[$name]:-}" ]; then
@@ -57,7 +57,8 @@ verdict() { printf '%-12s %s\n' "$1" "$2" | tee -a "$out/verdicts.txt"; }
 limited() {
   local name=$1 log=$out/$1.log start=$SECONDS result=passed tests=
   shift
-  timeout --kill-after=3 "${limits[$name]}" "$@" >"$log" 2>&1
+  # In the foreground, so that Ctrl-C reaches it.
+  timeout --foreground --kill-after=3 "${limits[$name]}" "$@" >"$log" 2>&1
   case $? in
     0) ;;
     124) result="FAILED: out of time" ;;
@@ -106,6 +107,7 @@ in_turn() {
         limited "$name" "$bin/lockstep-vocoder" compare --ranks 2 --opt-level "${name#*-}" \
           --device $device --out "$out/$name"
         ;;
+      vocoder) limited vocoder sh "$here/vocoder.sh" "$bin" "$out/vocoder" $device ;;
       streams) limited streams "$bin/gpu_tests" ;;
       bench) bench ;;
     esac

@@ -39,6 +39,7 @@ std::unique_ptr<Workload> make_workload(const nlohmann::json& settings) {
           .stock = settings.at("side") == "libtorch",
           .half = settings.value("half", false),
           .sharded = settings.value("sharded", false),
+          .queued = settings.value("queued", false),
           .lr = settings.at("lr"),
           .frames = settings.value("frames", 0L),
           .tensors = settings.value("tensors", 0L),

@@ -1,6 +1,8 @@
 // Workloads that feed a plugin made-up gradients.
 
 #include <ATen/Functions.h>
+#include <c10/core/Event.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
 #include <lockstep/plugin/plugin.h>
 #include <torch/csrc/autograd/custom_function.h>
 #include <torch/nn/utils/clip_grad.h>
@@ -42,10 +44,25 @@ double count_elements(const std::vector<at::Tensor>& tensors) {
   return static_cast<double>(count);
 }
 
+/// What `work` costs a GPU that is still busy when the host issues it, as with a long backward.
+double device_seconds(c10::Device device, const std::function<void()>& work) {
+  const at::Tensor ballast = at::empty({1 << 28}, device);
+  for (int i = 0; i < 100; ++i) ballast.add_(1);
+  const c10::Stream stream = c10::impl::VirtualGuardImpl(device.type()).getStream(device);
+  c10::Event start(device.type(), c10::EventFlag::BACKEND_DEFAULT);
+  c10::Event end(device.type(), c10::EventFlag::BACKEND_DEFAULT);
+  start.record(stream);
+  work();
+  end.record(stream);
+  end.synchronize();
+  return start.elapsedTime(end) / 1e3;
+}
+
 class Tail final : public Workload {
  public:
   explicit Tail(const Job& job)
-      : world_(make_world(job)),
+      : queued_(job.queued),
+        world_(make_world(job)),
         model_(make_model(job)),
         used_(used_parameters(*model_)),
         optimizer_(model_->parameters(), job.lr),
@@ -58,14 +75,22 @@ class Tail final : public Workload {
 
   Sample sample() override {
     plugin_.backward(FixedGradients::apply(at::TensorList(used_), &grads_));
+    std::optional<StepResult> result;
+    const auto step = [&] { result = plugin_.step(); };
     const double start = now(world_.device());
-    const StepResult result = plugin_.step();
-    const double end = now(world_.device());
-    TORCH_CHECK(result.applied(), "the step was skipped, so its time means nothing");
-    return {{"seconds", end - start}, {"elements", count_elements(used_)}};
+    double seconds = 0;
+    if (queued_) {
+      seconds = device_seconds(world_.device(), step);
+    } else {
+      step();
+      seconds = now(world_.device()) - start;
+    }
+    TORCH_CHECK(result && result->applied(), "the step was skipped, so its time means nothing");
+    return {{"seconds", seconds}, {"elements", count_elements(used_)}};
   }
 
  private:
+  bool queued_;
   World world_;
   std::unique_ptr<reference_models::FloWaveNet> model_;
   std::vector<at::Tensor> used_;

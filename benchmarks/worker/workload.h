@@ -17,6 +17,8 @@ struct Job {
   reference_models::ModelConfig model{};
   bool half = false;
   bool sharded = false;
+  /// Time the GPU alone, behind other work.
+  bool queued = false;
   double lr = 0;
   std::int64_t frames = 0;
   std::int64_t tensors = 0;
