@@ -17,8 +17,6 @@
 
 namespace lockstep::amp::detail {
 
-using ParamState = torch::optim::OptimizerParamState;
-
 /// An entry's content, whatever the rule. SGD uses the first tensor, and counts no steps.
 struct Moments {
   std::int64_t step = 0;

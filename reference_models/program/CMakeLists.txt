@@ -7,7 +7,7 @@ endforeach()
 
 # Everything but main(), so that the tests can call it.
 add_library(lockstep_vocoder_program STATIC
-  arguments.cpp checks.cpp saved_model.cpp settings.cpp
+  arguments.cpp checks.cpp config_file.cpp saved_model.cpp settings.cpp
   synthesis.cpp text.cpp verify.cpp weights.cpp
   data/audio_file.cpp data/clip_list.cpp data/corpus.cpp data/file_list.cpp
   data/generated_speech.cpp data/mel_source.cpp data/npy.cpp

@@ -1,6 +1,7 @@
 #include <lockstep/ddp/launch.h>
 #include <torch/cuda.h>
 
+#include "config_file.h"
 #include "saved_model.h"
 #include "synthesis.h"
 #include "training/batches.h"

@@ -56,10 +56,4 @@ Settings resume_settings(const OptionValues& stored, const OptionValues& given);
 /// A config file with every setting.
 std::string to_config(const Settings& settings);
 
-/// Parses a config file: a JSON object keyed by option name. `source` is for messages.
-OptionValues parse_config(const std::string& text, const std::string& source);
-
-/// As above. A relative `data` is taken from the file's folder.
-OptionValues read_config(const fs::path& file);
-
 }  // namespace lockstep::vocoder

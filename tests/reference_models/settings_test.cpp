@@ -1,5 +1,6 @@
 #include "settings.h"
 
+#include "config_file.h"
 #include "fixtures.h"
 
 namespace lockstep::vocoder {

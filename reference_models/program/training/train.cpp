@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "config_file.h"
 #include "saved_model.h"
 #include "training/evaluation.h"
 #include "training/run_log.h"
