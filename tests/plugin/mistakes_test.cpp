@@ -126,6 +126,22 @@ RANKS_TEST(Mistake, SteppingBothTheOptimizerAndThePlugin, .sizes = {1, 2}) {
   }
 }
 
+RANKS_TEST(Mistake, SteppingBothPlainSgdAndThePluginIsLoggedOnce, .sizes = {1, 2}) {
+  for (const bool stray : {false, true}) {
+    Net net;
+    torch::optim::SGD optimizer(net.parameters(), 0.1);
+    Plugin plugin(rank.world(), net, optimizer);
+    for (int step = 0; step < 3; ++step) {
+      if (rank.number == 0 || step != 1) plugin.backward(net.loss(batch(rank.number, step)));
+      plugin.finalize_gradients();
+      if (stray) optimizer.step();
+      plugin.step();
+    }
+    EXPECT_EQ(std::ranges::count(rank.log(), '\n'), stray ? 1 : 0);
+  }
+  EXPECT_THAT(rank.log(), mentions("own step()", "applied twice"));
+}
+
 RANKS_TEST(Mistake, WrongPairings, .sizes = {2}) {
   torch::nn::Module gan;
   const auto generator = gan.register_module("generator", std::make_shared<Net>());

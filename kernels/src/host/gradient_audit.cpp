@@ -3,6 +3,7 @@
 #include <lockstep/kernels/detail/gradient_store.h>
 #include <lockstep/kernels/detail/hash.h>
 #include <lockstep/kernels/detail/host_checksums.h>
+#include <lockstep/kernels/detail/optimizer_options.h>
 #include <lockstep/kernels/detail/text.h>
 
 #include <algorithm>
@@ -152,10 +153,12 @@ bool GradientStore::weights_rewritten(const std::vector<std::size_t>& indices,
 
 /// Looks for an optimizer.step() that was left in the loop. Writing the weights after a backward is
 /// no proof of one, since sharpness-aware methods do that. New optimizer state as well is, and so
-/// is a host that never gets to our step.
+/// is a host that never gets to our step. An optimizer without state only gets a warning.
 void GradientStore::audit_optimizers() {
   constexpr int kMostRewrites = 8;
   const bool grew = counted_unit_ && count_optimizer_entries() > optimizer_entries_;
+  const bool doubtful = counted_unit_ && thorough_ && !logged_rewrite_ &&
+                        std::ranges::any_of(parameters_.optimizers(), keeps_no_state);
   std::size_t shown = 0;
   std::vector<std::size_t> kept;
   std::vector<std::size_t> spent;
@@ -165,7 +168,7 @@ void GradientStore::audit_optimizers() {
     ++shown;
     const at::Tensor& grad = grad_of(i);
     if (grad.defined() && (final_ || grad._version() == slot.version)) {
-      if (grew) kept.push_back(i);
+      if (grew || doubtful) kept.push_back(i);
     } else if (!final_ &&
                (options_.scaled || options_.masters || (slot.local && options_.ranks > 1))) {
       spent.push_back(i);
@@ -178,11 +181,18 @@ void GradientStore::audit_optimizers() {
         "without their masters; call step() on the plugin, or hand the trainer "
         "plugin.as_optimizer()");
   }
-  // Half weights may hardly move, so one is enough here.
-  if (weights_rewritten(kept, 0)) {
+  // Half weights may hardly move, so with new state one is enough.
+  if (!weights_rewritten(kept, grew ? 0 : shown)) return;
+  if (grew) {
     complain(
         "the optimizer's own step() ran on gradients that are about to be applied again; remove "
         "it, since step() on the plugin takes its place");
+  } else {
+    logged_rewrite_ = true;
+    options_.log(
+        "the weights changed between backward and step; if the loop still calls the optimizer's "
+        "own "
+        "step(), each gradient is applied twice, so remove that call");
   }
 }
 

@@ -219,10 +219,6 @@ void GradientStore::follow(std::size_t index, Change change) {
   if (change == kZeroed) slots_[index].view.zero_();
 }
 
-bool GradientStore::any_present() const {
-  return std::any_of(slots_.begin(), slots_.end(), [](const Slot& s) { return s.present; });
-}
-
 bool GradientStore::any_local() const {
   return std::any_of(slots_.begin(), slots_.end(), [](const Slot& s) { return s.local; });
 }

@@ -8,6 +8,8 @@
 #include <torch/optim/rmsprop.h>
 #include <torch/optim/sgd.h>
 
+#include <algorithm>
+
 namespace lockstep::detail {
 namespace {
 
@@ -119,6 +121,13 @@ std::optional<kernels::Rule> fused_rule(const optim::Optimizer& optimizer) {
   if (typeid(optimizer) == typeid(optim::AdamW)) return kernels::Rule::adamw;
   if (typeid(optimizer) == typeid(optim::SGD)) return kernels::Rule::sgd;
   return std::nullopt;
+}
+
+bool keeps_no_state(const optim::Optimizer& optimizer) {
+  return std::ranges::all_of(optimizer.param_groups(), [](const auto& group) {
+    const auto* sgd = dynamic_cast<const optim::SGDOptions*>(&group.options());
+    return sgd != nullptr && sgd->momentum() == 0;
+  });
 }
 
 void refuse_closures(const Optimizers& optimizers) {

@@ -161,7 +161,6 @@ class GradientStore {
   void forget_changes();
   /// Whether this rank's host could have seen or made any of the gradients.
   bool involved() const { return visible_ || touched_ || tally_.units > 0; }
-  bool any_present() const;
   bool any_local() const;
   /// Fingerprints cover every byte while this is on, and wait for the device.
   void set_thorough(bool on) { thorough_ = on; }
@@ -243,6 +242,7 @@ class GradientStore {
   int last_task_ = -1;
   int no_sync_depth_ = 0;
   bool logged_foreign_ = false;
+  bool logged_rewrite_ = false;
   bool watching_ = false;
   bool thorough_ = true;
   double reference_ = 1;

@@ -34,6 +34,9 @@ std::string type_name(const torch::optim::Optimizer& optimizer);
 /// The rule of an optimizer that is exactly Adam, AdamW or SGD. A subclass may step differently.
 std::optional<kernels::Rule> fused_rule(const torch::optim::Optimizer& optimizer);
 
+/// Whether it is SGD without momentum, whose step leaves no trace in its state.
+bool keeps_no_state(const torch::optim::Optimizer& optimizer);
+
 /// Throws UsageError for an optimizer that cannot step without a closure.
 void refuse_closures(const Optimizers& optimizers);
 
