@@ -1,8 +1,8 @@
 #!/bin/bash
 # Runs Lockstep's GPU checks and benchmarks in under 8 minutes, or the same on the CPU if there is
-# no GPU. Each part has its own time limit and log, and a failure does not stop the rest.
+# no GPU. Each part has its own log, and a failure does not stop the rest.
 # Usage: [PYTHON=python3] run.sh [OUT_DIR [PART...]]
-# Parts that are named run one after another, and each may take the whole 8 minutes.
+# Parts that are named run side by side, and may take the whole 8 minutes.
 set -u
 
 here=$(cd "$(dirname "$0")" && pwd)
@@ -11,20 +11,17 @@ python=${PYTHON:-python3}
 out=${1:-$here/results}
 named=("${@:2}")
 
-# In seconds. The longest lane, the streams and the benchmarks add up to 440.
-declare -A limits=(
-  [kernels]=50 [amp]=40 [memcheck]=80 [racecheck]=60
-  [graphs]=230
-  [precision]=110 [compare-O0]=60 [compare-O2]=60
-  [plugin]=130 [collectives]=100
-  [vocoder]=60 [streams]=50 [bench]=160)
+# Processes take turns on a GPU, and a waiting NCCL kernel uses all of its turn. So the parts that
+# wait for the device most often run before those with several ranks, and the benchmarks run alone.
+alone=(kernels amp memcheck racecheck)
+ranks=(graphs loops plugin precision collectives streams compare-O0 compare-O2 vocoder)
+parts=("${alone[@]}" "${ranks[@]}" bench)
 
 for name in "${named[@]}"; do
-  if [ -z "${limits[$name]:-}" ]; then
-    echo "run.sh: there is no part '$name'; choose from: ${!limits[*]}" >&2
+  if [[ " ${parts[*]} " != *" $name "* ]]; then
+    echo "run.sh: there is no part '$name'; choose from: ${parts[*]}" >&2
     exit 2
   fi
-  limits[$name]=460
 done
 
 if ! facts=$("$python" -W ignore -c '
@@ -45,6 +42,7 @@ device=cpu
 mkdir -p "$out" && out=$(cd "$out" && pwd) || exit 2
 export LD_LIBRARY_PATH=$libraries:$here/lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
 export LOCKSTEP_TEST_DEVICE=$device PYTHONDONTWRITEBYTECODE=1
+export LOCKSTEP_TEST_PROGRAMS=${LOCKSTEP_TEST_PROGRAMS:-10}
 # Ranks that claim different hosts to share a GPU must still talk over loopback only.
 export NCCL_SOCKET_IFNAME=lo NCCL_IB_DISABLE=1 NCCL_DEBUG=${NCCL_DEBUG:-WARN}
 # The tests' Python peers are source files, which are not packed.
@@ -58,7 +56,7 @@ limited() {
   local name=$1 log=$out/$1.log start=$SECONDS result=passed tests=
   shift
   # In the foreground, so that Ctrl-C reaches it.
-  timeout --foreground --kill-after=3 "${limits[$name]}" "$@" >"$log" 2>&1
+  timeout --foreground --kill-after=3 "$limit" "$@" >"$log" 2>&1
   case $? in
     0) ;;
     124) result="FAILED: out of time" ;;
@@ -93,39 +91,40 @@ bench() {
   [ ! -f "$out/summary.md" ] || cat "$out/summary.md"
 }
 
-in_turn() {
-  local name graphs='Graph.*:Loop.*' precision='Precision.*:Sharding.*:Hooks.*'
-  for name in "$@"; do
-    case $name in
-      kernels | amp) limited "$name" "$bin/${name}_tests" ;;
-      memcheck | racecheck) sanitize "$name" ;;
-      graphs) limited graphs "$bin/plugin_tests" --gtest_filter="$graphs" ;;
-      precision) limited precision "$bin/plugin_tests" --gtest_filter="$precision" ;;
-      plugin) limited plugin "$bin/plugin_tests" --gtest_filter="-$graphs:$precision" ;;
-      collectives) limited collectives "$bin/ddp_tests" ;;
-      compare-*)
-        limited "$name" "$bin/lockstep-vocoder" compare --ranks 2 --opt-level "${name#*-}" \
-          --device $device --out "$out/$name"
-        ;;
-      vocoder) limited vocoder sh "$here/vocoder.sh" "$bin" "$out/vocoder" $device ;;
-      streams) limited streams "$bin/gpu_tests" ;;
-      bench) bench ;;
-    esac
-  done
+run_part() {
+  local graphs='Graph.*' loops='Loop.*:Random*' precision='Precision.*:Sharding.*:Hooks.*'
+  case $1 in
+    kernels | amp) limited "$1" "$bin/$1_tests" ;;
+    memcheck | racecheck) sanitize "$1" ;;
+    graphs | loops | precision) limited "$1" "$bin/plugin_tests" --gtest_filter="${!1}" ;;
+    plugin) limited plugin "$bin/plugin_tests" --gtest_filter="-$graphs:$loops:$precision" ;;
+    collectives) limited collectives "$bin/ddp_tests" ;;
+    streams) limited streams "$bin/gpu_tests" ;;
+    compare-*)
+      limited "$1" "$bin/lockstep-vocoder" compare --ranks 2 --opt-level "${1#*-}" \
+        --device $device --out "$out/$1"
+      ;;
+    vocoder) limited vocoder sh "$here/vocoder.sh" "$bin" "$out/vocoder" $device ;;
+    bench) bench ;;
+  esac
 }
 
-if [ ${#named[@]} -gt 0 ]; then
-  in_turn "${named[@]}"
-else
-  # The checks time nothing, so on a GPU they run side by side.
-  for lane in "kernels amp memcheck racecheck" graphs "precision compare-O0 compare-O2" \
-    "plugin collectives"; do
-    # shellcheck disable=SC2086
-    in_turn $lane &
+# together SECONDS PART... On a CPU they run in turn, with that limit each.
+together() {
+  local limit=$1 name
+  for name in "${@:2}"; do
+    run_part "$name" &
     [ $device = cuda ] || wait
   done
   wait
-  in_turn streams bench
+}
+
+if [ ${#named[@]} -gt 0 ]; then
+  together 460 "${named[@]}"
+else
+  together 70 "${alone[@]}"
+  together 260 "${ranks[@]}"
+  together $((SECONDS < 340 ? 470 - SECONDS : 130)) bench
 fi
 
 echo "Logs are in $out; it took $SECONDS s"

@@ -93,7 +93,8 @@ void compare_with(const Trace& oracle, const World& world, const Scenario& scena
                         variant.inspect, ", bucket_bytes ", variant.options.bucket_bytes,
                         ", overlap ", variant.options.overlap));
   std::optional<StrictScope> strict;
-  if (variant.strict) strict.emplace(world);
+  // NCCL has those rules itself, and the strict transport would hide its real timing.
+  if (variant.strict && world.device().is_cpu()) strict.emplace(world);
   const auto net = scenario.net();
   const auto optimizer = scenario.optimizer(*net);
   const auto parameters = unique_parameters(*net);
