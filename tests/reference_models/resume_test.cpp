@@ -54,6 +54,17 @@ TEST_F(Resume, PassesOverADamagedCheckpointAndLogsEachStepOnce) {
   EXPECT_EQ(read.status, 0) << read;
 }
 
+// The folder holds the first 3 steps of the run whose losses these are. Never write it again.
+TEST_F(Resume, GoesOnFromARunOfFormatVersion1) {
+  fs::copy(VOCODER_TEST_DIR "/version-1", folder / "run", fs::copy_options::recursive);
+  succeed(
+      "synthesize --device cpu --checkpoint run --best --average --input clips/8.wav --out a.wav");
+  succeed("train --device cpu --out run --resume --steps 6", 2);
+  EXPECT_THAT(column("run/metrics.jsonl", "loss"),
+              ::testing::Pointwise(::testing::DoubleNear(1e-4), {-0.644672, -0.362424, -0.649155,
+                                                                 0.122311, -0.447659, -0.643329}));
+}
+
 TEST_F(Resume, GoesOnWithOtherRanksButNotWithOtherData) {
   succeed(train + "--steps 10 --out whole", 2);
   succeed(train + "--steps 4 --out run --shard-optimizer", 3);
