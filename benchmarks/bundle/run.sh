@@ -105,7 +105,6 @@ run_part() {
         --device $device --out "$out/$1"
       ;;
     vocoder) limited vocoder sh "$here/vocoder.sh" "$bin" "$out/vocoder" $device ;;
-    bench) bench ;;
   esac
 }
 
@@ -113,10 +112,11 @@ run_part() {
 together() {
   local limit=$1 name
   for name in "${@:2}"; do
-    run_part "$name" &
+    [ "$name" = bench ] || run_part "$name" &
     [ $device = cuda ] || wait
   done
   wait
+  [[ " ${*:2} " != *" bench "* ]] || bench
 }
 
 if [ ${#named[@]} -gt 0 ]; then

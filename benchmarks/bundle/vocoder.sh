@@ -8,19 +8,32 @@ bin=$1
 out=$2
 device=$3
 
+# A time limit signals only this shell, and the ranks must not outlive it.
+whole_id= parts_id=
+trap 'kill -KILL $whole_id $parts_id 2>/dev/null || true' EXIT
+trap 'exit 1' INT TERM
+
+# Starts in the background, as $!.
 train() {
   "$bin/lockstep-run" -n 2 -- "$bin/lockstep-vocoder" train --device "$device" --model "$model" \
     --opt-level O2 --dtype fp16 --shard-optimizer --batch-size 2 --held-out 1 \
-    --validation-frames 16 "$@"
+    --validation-frames 16 "$@" &
 }
 
 for model in flowavenet waveglow; do
   whole=$out/$model-whole
   parts=$out/$model-parts
-  train --out "$whole" --overwrite --steps 12 &
+  train --out "$whole" --overwrite --steps 12
+  whole_id=$!
   train --out "$parts" --overwrite --steps 8
+  parts_id=$!
+  wait "$parts_id"
   train --out "$parts" --resume --steps 12
-  wait $!
+  parts_id=$!
+  wait "$parts_id"
+  parts_id=
+  wait "$whole_id"
+  whole_id=
   grep -q '"skipped":false' "$whole/metrics.jsonl"
   cmp "$whole/metrics.jsonl" "$parts/metrics.jsonl"
   "$bin/lockstep-vocoder" synthesize --device "$device" --checkpoint "$parts" \
