@@ -33,7 +33,7 @@ struct Sentences : torch::data::datasets::Dataset<Sentences, torch::Tensor> {
     const int64_t start = random.below(kVocabulary);
     return sentence(start, 1 + random.below(4));
   }
-  std::optional<size_t> size() const override { return sampler.options().size; }
+  std::optional<size_t> size() const override { return sampler.options().dataset_size; }
 
   DistributedSampler sampler;
 };
@@ -78,8 +78,10 @@ int main(int argc, char** argv) try {
   model.to(world.device());
   torch::optim::AdamW optimizer(model.parameters(), 1e-2);
 
-  DistributedSampler sampler(
-      {.size = 1000, .global_batch_size = 32, .rank = world.rank(), .world_size = world.size()});
+  DistributedSampler sampler({.dataset_size = 1000,
+                              .global_batch_size = 32,
+                              .rank = world.rank(),
+                              .world_size = world.size()});
   auto loader = torch::data::make_data_loader(Sentences(sampler), sampler,
                                               torch::data::DataLoaderOptions().workers(1));
 

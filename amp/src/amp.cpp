@@ -45,6 +45,9 @@ struct Amp::Impl {
   double factor = 0;
 };
 
+Amp::Amp(torch::nn::Module& model, torch::optim::Optimizer& optimizer, const Options& options)
+    : Amp(Models{{"", model}}, Optimizers{optimizer}, options) {}
+
 Amp::Amp(const Models& models, const Optimizers& optimizers, const Options& options)
     : impl_(std::make_unique<Impl>(models, optimizers, options)) {}
 
@@ -98,13 +101,10 @@ std::vector<at::Tensor> Amp::master_params() {
 
 StepResult Amp::step() {
   Impl& self = impl();
-  if (self.store.last_micro_batch()) return flush();
-  self.store.next_micro_batch();
-  return self.engine.accumulating(self.steps + 1);
-}
-
-StepResult Amp::flush() {
-  Impl& self = impl();
+  if (!self.store.last_micro_batch()) {
+    self.store.next_micro_batch();
+    return self.engine.accumulating(self.steps + 1);
+  }
   self.engine.settle();
   const double factor = self.settle();
   const Scope end([&] {
@@ -117,6 +117,16 @@ StepResult Amp::flush() {
   if (last_chance && result.overflowed())
     self.engine.fail_overflows({self.store.first_non_finite()});
   return result;
+}
+
+void Amp::end_accumulation() {
+  impl().store.end_accumulation();
+}
+
+StepResult Amp::flush() {
+  impl().store.check_flush();
+  end_accumulation();
+  return step();
 }
 
 std::int64_t Amp::steps() const {
@@ -138,6 +148,9 @@ double Amp::loss_scale() const {
 
 StateDict Amp::state_dict() {
   Impl& self = impl();
+  require(!self.store.accumulating(),
+          "state_dict() was called between the micro-batches of a step, whose gradients it cannot "
+          "hold; call it after a step, or call flush() first");
   self.engine.settle();
   StateDict state = self.engine.state(true);
   state.tensors["steps"] = at::tensor(self.steps, c10::kLong);
@@ -166,7 +179,7 @@ void Amp::detach() {
 
 Amp initialize(torch::nn::Module& model, torch::optim::Optimizer& optimizer,
                const Options& options) {
-  return {{{"", model}}, {optimizer}, options};
+  return {model, optimizer, options};
 }
 
 double clip_grad_norm_(Amp& amp, double max_norm, GradNorm norm) {

@@ -152,7 +152,7 @@ std::vector<std::string> Config::describe() const {
           c10::str("loss_scale bounds = ", exact(scale.min), " and ", exact(scale.max)),
           c10::str("fp32_gradients = ", options.fp32_gradients),
           "max_grad_norm = " + optional(options.max_grad_norm),
-          c10::str("grad_norm = ", options.grad_norm == GradNorm::l2 ? "l2" : "max"),
+          c10::str("norm_type = ", options.norm_type == GradNorm::l2 ? "l2" : "max"),
           "max_grad_value = " + optional(options.max_grad_value),
           c10::str("accumulation_steps = ", options.accumulation_steps),
           c10::str("max_consecutive_skips = ", options.max_consecutive_skips)};

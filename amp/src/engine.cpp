@@ -29,7 +29,7 @@ kernels::Decision step_decision(const Config& config, double factor, bool is_fin
   const LossScale& scale = config.scale;
   return {.factor = factor,
           .scaled = !is_final,
-          .norm = config.options.grad_norm == GradNorm::l2 ? kernels::Norm::l2 : kernels::Norm::max,
+          .norm = config.options.norm_type == GradNorm::l2 ? kernels::Norm::l2 : kernels::Norm::max,
           .max_norm = config.options.max_grad_norm.value_or(kNoLimit),
           // The host may have clamped an infinity away.
           .keep_overflow = is_final,

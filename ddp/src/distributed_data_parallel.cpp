@@ -84,14 +84,24 @@ bool DistributedDataParallel::finalize_gradients(const CallSite& site) {
   return true;
 }
 
-bool DistributedDataParallel::step(const CallSite& site) {
-  if (impl_->store.last_micro_batch()) return impl_->step(site);
+DataParallelResult DistributedDataParallel::step(const CallSite& site) {
+  using Kind = DataParallelResult::Kind;
+  const std::int64_t number = steps() + 1;
+  if (impl_->store.last_micro_batch()) {
+    return {number, impl_->step(site) ? Kind::applied : Kind::skipped};
+  }
   impl_->store.next_micro_batch();
-  return false;
+  return {number, Kind::accumulating};
 }
 
-bool DistributedDataParallel::flush(const CallSite& site) {
-  return impl_->step(site);
+void DistributedDataParallel::end_accumulation() {
+  impl_->store.end_accumulation();
+}
+
+DataParallelResult DistributedDataParallel::flush(const CallSite& site) {
+  impl_->store.check_flush();
+  end_accumulation();
+  return step(site);
 }
 
 void DistributedDataParallel::join(const CallSite& site) {

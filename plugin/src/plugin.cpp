@@ -17,7 +17,7 @@ amp::Options amp_options(const World& world, const PluginOptions& options) {
           .loss_scale = options.loss_scale,
           .fp32_gradients = options.fp32_gradients,
           .max_grad_norm = options.max_grad_norm,
-          .grad_norm = options.grad_norm,
+          .norm_type = options.norm_type,
           .max_grad_value = options.max_grad_value,
           .accumulation_steps = options.accumulation_steps,
           .max_consecutive_skips = options.max_consecutive_skips,
@@ -178,7 +178,12 @@ StepResult Plugin::step(const CallSite& site) {
   return self.engine.accumulating(steps() + 1);
 }
 
+void Plugin::end_accumulation() {
+  impl().store.end_accumulation();
+}
+
 StepResult Plugin::flush(const CallSite& site) {
+  impl().store.check_flush();
   return impl().step(site);
 }
 
@@ -201,7 +206,7 @@ void Plugin::join(const CallSite& site) {
 }
 
 bool Plugin::stop_requested() const {
-  return world().stop_requested() && !impl().store.accumulating();
+  return !impl().store.accumulating() && world().stop_requested();
 }
 
 std::int64_t Plugin::steps() const {

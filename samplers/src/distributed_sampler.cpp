@@ -126,7 +126,7 @@ void DistributedSampler::load_state(const std::string& state) {
 
 void DistributedSampler::reset(std::optional<size_t> new_size) {
   Impl& self = *impl_;
-  if (new_size && *new_size != static_cast<size_t>(self.options.size)) {
+  if (new_size && *new_size != static_cast<size_t>(self.options.dataset_size)) {
     throw UsageError("sampler: the size cannot change; make a new sampler");
   }
   const std::scoped_lock lock(self.mutex);
@@ -204,7 +204,7 @@ std::optional<Share> DistributedSampler::upcoming() const {
   }
   const int64_t length = batch_length(self.options, self.position.batch);
   const int64_t unrepeated = std::clamp<int64_t>(
-      self.options.size - self.position.batch * self.options.global_batch_size, 0, length);
+      self.options.dataset_size - self.position.batch * self.options.global_batch_size, 0, length);
   return Share{.epoch = self.position.epoch,
                .index = self.position.batch,
                .samples = self.own_among(length),

@@ -32,14 +32,15 @@ void require_range(const char* name, int64_t value, int64_t least, int64_t most)
 }  // namespace
 
 void check_options(const SamplerOptions& options) {
-  require_range("size", options.size, 1, kLargestSize);
+  require_range("dataset_size", options.dataset_size, 1, kLargestSize);
   require_range("global_batch_size", options.global_batch_size, 1, kLargestSize);
   require_range("world_size", options.world_size, 1, kLargestSize);
   require_range("rank", options.rank, 0, options.world_size - 1);
   require_range("batches_per_bucket", options.batches_per_bucket, 1, kLargestSize);
-  if (!options.lengths.empty() && std::ssize(options.lengths) != options.size) {
+  if (!options.lengths.empty() && std::ssize(options.lengths) != options.dataset_size) {
     throw UsageError("sampler: there are " + std::to_string(options.lengths.size()) +
-                     " lengths for " + std::to_string(options.size) + " items; give one for each");
+                     " lengths for " + std::to_string(options.dataset_size) +
+                     " items; give one for each");
   }
   if (options.match_python && !options.lengths.empty()) {
     throw UsageError("sampler: Python's sampler has no buckets; give match_python or lengths");
@@ -50,16 +51,17 @@ void check_options(const SamplerOptions& options) {
                      std::to_string(options.global_batch_size));
   }
   if (epoch_length(options) == 0) {
-    throw UsageError("sampler: Remainder::drop would drop all " + std::to_string(options.size) +
+    throw UsageError("sampler: Remainder::drop would drop all " +
+                     std::to_string(options.dataset_size) +
                      " items; use a smaller batch, or Remainder::pad");
   }
 }
 
 int64_t epoch_length(const SamplerOptions& options) {
   const int64_t unit = options.match_python ? options.world_size : options.global_batch_size;
-  if (options.remainder == Remainder::pad) return divide_up(options.size, unit) * unit;
-  if (options.remainder == Remainder::drop) return options.size / unit * unit;
-  return options.size;
+  if (options.remainder == Remainder::pad) return divide_up(options.dataset_size, unit) * unit;
+  if (options.remainder == Remainder::drop) return options.dataset_size / unit * unit;
+  return options.dataset_size;
 }
 
 int64_t batch_count(const SamplerOptions& options) {
@@ -78,16 +80,17 @@ RandomStream item_stream(uint64_t seed, int64_t epoch, size_t item) {
 EpochPlan::EpochPlan(const SamplerOptions& options, int64_t epoch)
     : options_(options),
       epoch_(epoch),
-      permutation_(options.size, stream_for(kItemOrder, options.seed, epoch)) {
+      permutation_(options.dataset_size, stream_for(kItemOrder, options.seed, epoch)) {
   if (!options.match_python || !options.shuffle) return;
-  const at::Tensor order = at::randperm(
-      options.size, at::detail::createCPUGenerator(options.seed + epoch), at::dtype(at::kLong));
+  const at::Tensor order =
+      at::randperm(options.dataset_size, at::detail::createCPUGenerator(options.seed + epoch),
+                   at::dtype(at::kLong));
   python_order_.assign(order.const_data_ptr<int64_t>(),
-                       order.const_data_ptr<int64_t>() + options.size);
+                       order.const_data_ptr<int64_t>() + options.dataset_size);
 }
 
 size_t EpochPlan::item_at(int64_t position) const {
-  position %= options_.size;
+  position %= options_.dataset_size;
   if (!options_.shuffle) return position;
   return options_.match_python ? python_order_[position] : permutation_(position);
 }
@@ -100,7 +103,7 @@ std::vector<size_t> EpochPlan::items_from(int64_t position, int64_t count) const
 
 std::vector<size_t> EpochPlan::batch(int64_t index) {
   // The remainder is not sorted, or Remainder::drop would always drop long items.
-  if (!options_.lengths.empty() && index < options_.size / options_.global_batch_size) {
+  if (!options_.lengths.empty() && index < options_.dataset_size / options_.global_batch_size) {
     return batch_by_length(index);
   }
   return items_from(index * options_.global_batch_size, batch_length(options_, index));
@@ -110,7 +113,8 @@ std::vector<size_t> EpochPlan::batch_by_length(int64_t index) {
   const int64_t width = options_.global_batch_size;
   const int64_t bucket = index / options_.batches_per_bucket;
   const int64_t first = bucket * options_.batches_per_bucket;
-  const int64_t batches = std::min(options_.batches_per_bucket, options_.size / width - first);
+  const int64_t batches =
+      std::min(options_.batches_per_bucket, options_.dataset_size / width - first);
   if (bucket != bucket_index_) {
     bucket_ = items_from(first * width, batches * width);
     std::stable_sort(bucket_.begin(), bucket_.end(),

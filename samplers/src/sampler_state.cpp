@@ -38,7 +38,7 @@ std::string describe_order(const SamplerOptions& options) {
   RandomStream digest(0);
   for (const int64_t length : options.lengths) digest = digest.fork(length);
   const bool buckets = !options.lengths.empty();
-  return "version=1 size=" + std::to_string(options.size) +
+  return "version=1 size=" + std::to_string(options.dataset_size) +
          " global_batch_size=" + std::to_string(options.global_batch_size) +
          " seed=" + std::to_string(options.seed) + " shuffle=" + (options.shuffle ? "on" : "off") +
          " remainder=" + name_of(options.remainder) +

@@ -137,7 +137,7 @@ TEST(Clipping, SeesTheTrueGradientUnderALossScale) {
   const std::vector<Case> cases{
       {{.max_grad_norm = 1}, {}, 5, {0.6, 0.8}},
       {{.max_grad_norm = 10}, {}, 5, {3, 4}},
-      {{.max_grad_norm = 2, .grad_norm = GradNorm::max}, {}, 4, {1.5, 2}},
+      {{.max_grad_norm = 2, .norm_type = GradNorm::max}, {}, 4, {1.5, 2}},
       {{.max_grad_value = 3.5}, {}, 5, {3, 3.5}},
       {{},
        [](amp::Amp& amp) { EXPECT_NEAR(amp::clip_grad_norm_(amp, 1), 5, 1e-6); },
@@ -182,6 +182,20 @@ TEST(Accumulation, InFp32MatchesO1OverManyMicroBatches) {
   EXPECT_GT(relative_error(gradient({.opt_level = OptLevel::O2}), expected), 1e-3);
 }
 
+TEST(Accumulation, AShortLastStepIsClippedToo) {
+  Net net;
+  const at::Tensor start = joined(net.parameters());
+  optim::SGD optimizer(net.parameters(), 1);
+  amp::Amp amp(net, optimizer, {.accumulation_steps = 4});
+  amp.backward(linear_loss(net.parameters(), 0));
+  EXPECT_EQ(amp::clip_grad_norm_(amp, 0.5), 0);
+  EXPECT_THAT(thrown<UsageError>([&] { amp.flush(); }), mentions("end_accumulation()"));
+  amp.end_accumulation();
+  EXPECT_GT(amp::clip_grad_norm_(amp, 0.5), 1);
+  EXPECT_TRUE(amp.step().applied());
+  EXPECT_NEAR((joined(net.parameters()) - start).norm().item<double>(), 0.5, 1e-5);
+}
+
 TEST(Accumulation, FlushStepsWithWhatThereIs) {
   Net net;
   optim::SGD optimizer(net.parameters(), 1);
@@ -191,6 +205,7 @@ TEST(Accumulation, FlushStepsWithWhatThereIs) {
   amp.backward(linear_loss(net.parameters(), 0));
   EXPECT_TRUE(amp.step().accumulating());
   EXPECT_EQ(amp.steps(), 0);
+  EXPECT_THAT(thrown<UsageError>([&] { amp.state_dict(); }), mentions("flush()"));
   EXPECT_TRUE(amp.flush().applied());
   EXPECT_TRUE(amp.flush().skipped());
   EXPECT_EQ(amp.steps(), 2);

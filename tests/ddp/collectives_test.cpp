@@ -116,6 +116,12 @@ RANKS_TEST(Collective, StopIsAgreed) {
   EXPECT_TRUE(world.stop_requested());
 }
 
+template <typename World>
+constexpr bool kTakesADimension = requires(World world) {
+  world.all_gather(at::Tensor(), 0);
+};
+static_assert(!kTakesADimension<World>);
+
 RANKS_TEST(Collective, BadArguments, .sizes = {1}) {
   const World& world = rank.world();
   EXPECT_THAT(thrown<UsageError>([&] { world.all_reduce({}); }), mentions("undefined"));

@@ -116,8 +116,7 @@ RANKS_TEST(Fault, BackEndsKeepNoTimeoutFromTheRendezvous, .sizes = {2}) {
   ddp.backward(during_backward(net.loss(batch(rank.number, 0)), [&] {
     if (rank.number == 1) std::this_thread::sleep_for(4s);
   }));
-  EXPECT_TRUE(ddp.step());
-  EXPECT_EQ(ddp.steps(), 1);
+  EXPECT_TRUE(ddp.step().applied());
 }
 
 RANKS_TEST(Fault, LiveRankNeverArrives, .deadline_seconds = 60) {

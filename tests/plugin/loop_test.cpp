@@ -306,6 +306,44 @@ RANKS_TEST(Loop, UnlikeMachinesStayBitwiseEqual, .sizes = {3},
   }
 }
 
+RANKS_TEST(Loop, AShortLastStepIsClippedToo, .sizes = {2}) {
+  for (const Front front : kFronts) {
+    for (const int micro_batches : {1, 2}) {
+      Net net;
+      const at::Tensor start = joined(net.parameters());
+      torch::optim::SGD optimizer(net.parameters(), 1);
+      Attachment attachment(front, rank.world(), net, optimizer, {}, 3);
+      for (int micro = 0; micro < micro_batches; ++micro) {
+        attachment.backward(net.loss(batch(rank.number, micro)));
+        EXPECT_FALSE(attachment.finalize_gradients());
+        EXPECT_FALSE(attachment.step());
+      }
+      EXPECT_THAT(thrown<UsageError>([&] { attachment.flush(); }), mentions("end_accumulation()"));
+      attachment.end_accumulation();
+      EXPECT_TRUE(attachment.finalize_gradients());
+      torch::nn::utils::clip_grad_norm_(net.parameters(), 0.01);
+      EXPECT_TRUE(attachment.step());
+      EXPECT_NEAR((joined(net.parameters()) - start).norm().item<double>(), 0.01, 1e-5);
+      // The next step is a whole one again.
+      EXPECT_FALSE(attachment.finalize_gradients());
+    }
+  }
+}
+
+RANKS_TEST(Loop, DataParallelSaysWhatEachCallDid, .sizes = {2}) {
+  Net net;
+  torch::optim::SGD optimizer(net.parameters(), 1);
+  ddp::DistributedDataParallel parallel(rank.world(), net, optimizer, {.accumulation_steps = 2});
+  parallel.backward(net.loss(batch(rank.number, 0)));
+  const auto first = parallel.step();
+  EXPECT_TRUE(first.accumulating() && !first.skipped() && first.step() == 1);
+  const auto second = parallel.step();
+  EXPECT_TRUE(second.applied() && second.step() == 1);
+  const auto third = parallel.flush();
+  EXPECT_TRUE(third.skipped() && !third.applied() && third.step() == 2);
+  EXPECT_EQ(parallel.steps(), 2);
+}
+
 RANKS_TEST(Loop, FlushAndStopRespectMicroBatches, .sizes = {2}) {
   Net net;
   Net reference;

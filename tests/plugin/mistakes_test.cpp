@@ -129,8 +129,9 @@ RANKS_TEST(Mistake, SteppingBothTheOptimizerAndThePlugin, .sizes = {1, 2}) {
 RANKS_TEST(Mistake, SteppingBothPlainSgdAndThePluginIsLoggedOnce, .sizes = {1, 2}) {
   for (const bool stray : {false, true}) {
     Net net;
-    torch::optim::SGD optimizer(net.parameters(), 0.1);
-    Plugin plugin(rank.world(), net, optimizer);
+    torch::optim::SGD optimizer({net.weights[0], net.biases[0]}, 0.1);
+    const auto other = make_adam({net.weights[1], net.weights[2], net.biases[1]});
+    Plugin plugin(rank.world(), {{"", net}}, {*other, optimizer});
     for (int step = 0; step < 3; ++step) {
       if (rank.number == 0 || step != 1) plugin.backward(net.loss(batch(rank.number, step)));
       plugin.finalize_gradients();
@@ -155,7 +156,7 @@ RANKS_TEST(Mistake, WrongPairings, .sizes = {2}) {
 
   Plugin plugin(rank.world(), gan, *first, {.opt_level = OptLevel::O2});
   EXPECT_THAT(refusal(gan), mentions("'generator.w0'", "its own submodules"));
-  const samplers::DistributedSampler sampler({.size = 8, .global_batch_size = 2});
+  const samplers::DistributedSampler sampler({.dataset_size = 8, .global_batch_size = 2});
   EXPECT_THAT(thrown<UsageError>([&] { plugin.add_sampler(sampler); }),
               mentions("made for rank 0 of 1", "world.rank()"));
 }

@@ -153,7 +153,15 @@ bool Attachment::finalize_gradients() {
 }
 
 bool Attachment::step() {
-  return plugin_ ? plugin_->step().applied() : ddp_->step();
+  return plugin_ ? plugin_->step().applied() : ddp_->step().applied();
+}
+
+void Attachment::end_accumulation() {
+  plugin_ ? plugin_->end_accumulation() : ddp_->end_accumulation();
+}
+
+bool Attachment::flush() {
+  return plugin_ ? plugin_->flush().applied() : ddp_->flush().applied();
 }
 
 OptimizerPtr make_adam(const std::vector<at::Tensor>& parameters) {

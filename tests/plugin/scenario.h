@@ -35,6 +35,8 @@ class Attachment {
   bool finalize_gradients();
   /// Whether the weights were updated.
   bool step();
+  bool flush();
+  void end_accumulation();
 
  private:
   std::optional<Plugin> plugin_;

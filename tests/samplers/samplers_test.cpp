@@ -28,7 +28,7 @@ struct Crops : torch::data::datasets::Dataset<Crops, Drawn> {
     if (item == unreadable) throw std::runtime_error("unreadable");
     return {item, sampler.random(item).below(1'000'000)};
   }
-  std::optional<size_t> size() const override { return sampler.options().size; }
+  std::optional<size_t> size() const override { return sampler.options().dataset_size; }
 
   DistributedSampler sampler;
   std::optional<size_t> unreadable;
@@ -94,7 +94,7 @@ TEST(Samplers, S1EachEpochHasANewOrderAndShardsPartitionIt) {
       std::map<int, std::vector<size_t>> epochs;
       for (int rank = 0; rank < ranks; ++rank) {
         DistributedSampler sampler(
-            {.size = 50, .global_batch_size = 7, .rank = rank, .world_size = ranks});
+            {.dataset_size = 50, .global_batch_size = 7, .rank = rank, .world_size = ranks});
         const auto loader = loader_for(sampler, 2);
         for (int epoch = 0; epoch < 3; ++epoch) {
           if (call_set_epoch) sampler.set_epoch(epoch);
@@ -140,7 +140,8 @@ TEST(Samplers, S2FiveItemsCountOnceAndEveryRankSeesEveryBatch) {
 TEST(Samplers, S3BatchesAndCropsDependOnNeitherRanksNorWorkers) {
   for (const Remainder remainder : {Remainder::exact, Remainder::pad, Remainder::drop}) {
     for (const bool buckets : {false, true}) {
-      SamplerOptions options{.size = 21, .global_batch_size = 4, .seed = 3, .remainder = remainder};
+      SamplerOptions options{
+          .dataset_size = 21, .global_batch_size = 4, .seed = 3, .remainder = remainder};
       if (buckets) options.lengths = random_lengths(21);
       options.batches_per_bucket = 3;
       const Rows expected = joined(options, 1, 0, 14);
@@ -154,7 +155,7 @@ TEST(Samplers, S3BatchesAndCropsDependOnNeitherRanksNorWorkers) {
 }
 
 TEST(Samplers, ResumesAfterAnyConsumedBatchOnAnotherNumberOfRanks) {
-  const SamplerOptions options{.size = 21, .global_batch_size = 4, .seed = 9};
+  const SamplerOptions options{.dataset_size = 21, .global_batch_size = 4, .seed = 9};
   const Rows expected = joined(options, 1, 0, 15);
   for (size_t stop = 1; stop < 15; ++stop) {
     std::string state;
@@ -166,7 +167,7 @@ TEST(Samplers, ResumesAfterAnyConsumedBatchOnAnotherNumberOfRanks) {
 
 TEST(Samplers, ABreakOrAnErrorLosesNoBatch) {
   for (const size_t workers : {0, 3}) {
-    DistributedSampler sampler({.size = 40, .global_batch_size = 2, .shuffle = false});
+    DistributedSampler sampler({.dataset_size = 40, .global_batch_size = 2, .shuffle = false});
     const auto loader = torch::data::make_data_loader(
         Crops(sampler, 10), sampler, torch::data::DataLoaderOptions().workers(workers));
     const auto take_one = [&] {
@@ -184,7 +185,7 @@ TEST(Samplers, ABreakOrAnErrorLosesNoBatch) {
 }
 
 TEST(Samplers, LoadingEndsARunningLoopAndSurvivesSetEpoch) {
-  DistributedSampler sampler({.size = 10, .global_batch_size = 2});
+  DistributedSampler sampler({.dataset_size = 10, .global_batch_size = 2});
   const auto loader = loader_for(sampler, 2);
   std::stringstream file;
   std::vector<int64_t> seen;
@@ -224,7 +225,7 @@ TEST(Samplers, TheShuffleIsAUniformPermutation) {
 // Checkpoints hold only a position, so these values must never change.
 TEST(Samplers, OrderStreamsAndStateAreFrozen) {
   EXPECT_EQ(RandomStream(0)(), 0xe220a8397b1dcdaf);  // SplitMix64's published first value.
-  const DistributedSampler sampler({.size = 10, .global_batch_size = 5, .seed = 7});
+  const DistributedSampler sampler({.dataset_size = 10, .global_batch_size = 5, .seed = 7});
   EXPECT_THAT(epoch_order(sampler, 1), ElementsAre(8, 3, 7, 5, 2, 1, 4, 0, 9, 6));
   EXPECT_EQ(sampler.random(3, 1).below(1000), 403);
   EXPECT_EQ(sampler.state(),
@@ -242,7 +243,7 @@ TEST(Samplers, ATrillionItemsNeedNoTable) {
 }
 
 TEST(Samplers, DropLeavesOutOtherItemsEachEpochAndPadRepeatsTheFirst) {
-  SamplerOptions options{.size = 10, .global_batch_size = 4, .remainder = Remainder::drop};
+  SamplerOptions options{.dataset_size = 10, .global_batch_size = 4, .remainder = Remainder::drop};
   options.lengths = random_lengths(10);
   std::set<size_t> ever_dropped;
   for (int epoch = 0; epoch < 50; ++epoch) {
@@ -259,7 +260,8 @@ TEST(Samplers, DropLeavesOutOtherItemsEachEpochAndPadRepeatsTheFirst) {
 
 TEST(Samplers, BucketsCutPaddingAndKeepEveryItem) {
   const auto lengths = random_lengths(2003);
-  const DistributedSampler sampler({.size = 2003, .global_batch_size = 8, .lengths = lengths});
+  const DistributedSampler sampler(
+      {.dataset_size = 2003, .global_batch_size = 8, .lengths = lengths});
   std::vector<int64_t> longest(sampler.batches_per_epoch());
   for (size_t index = 0; index < longest.size(); ++index) {
     for (const size_t item : sampler.global_batch(0, std::ssize(longest) - 1 - index)) {
@@ -285,7 +287,7 @@ TEST(Samplers, MatchesPythonsDistributedSampler) {
     SamplerOptions options{.match_python = true};
     int64_t epoch = 0;
     bool drop = false;
-    words >> options.size >> options.world_size >> options.rank >> options.seed >> epoch >>
+    words >> options.dataset_size >> options.world_size >> options.rank >> options.seed >> epoch >>
         options.shuffle >> drop;
     options.remainder = drop ? Remainder::drop : Remainder::pad;
     options.global_batch_size = int64_t{3} * options.world_size;
@@ -307,9 +309,10 @@ TEST(Samplers, RefusesBadOptions) {
       {{5, 0}, "global_batch_size is 0"},
       {{5, 1, 2, 2}, "rank is 2; it must be at most 1"},
       {{5, 1, 0, 0}, "world_size is 0"},
-      {{.size = 3, .global_batch_size = 4, .remainder = Remainder::drop}, "drop all 3"},
-      {{.size = 3, .global_batch_size = 1, .lengths = {1, 2}}, "2 lengths for 3 items"},
-      {{.size = 9, .global_batch_size = 3, .world_size = 2, .match_python = true}, "multiple of 2"},
+      {{.dataset_size = 3, .global_batch_size = 4, .remainder = Remainder::drop}, "drop all 3"},
+      {{.dataset_size = 3, .global_batch_size = 1, .lengths = {1, 2}}, "2 lengths for 3 items"},
+      {{.dataset_size = 9, .global_batch_size = 3, .world_size = 2, .match_python = true},
+       "multiple of 2"},
   };
   for (const auto& one : cases) {
     EXPECT_THAT([&] { DistributedSampler sampler(one.first); },
@@ -337,7 +340,8 @@ TEST(Samplers, RefusesLoadersThatWouldMiscount) {
 }
 
 TEST(Samplers, RefusesTheStateOfAnotherOrder) {
-  DistributedSampler sampler({.size = 20, .global_batch_size = 4, .lengths = random_lengths(20)});
+  DistributedSampler sampler(
+      {.dataset_size = 20, .global_batch_size = 4, .lengths = random_lengths(20)});
   const std::string own = sampler.state();
   SamplerOptions longer = sampler.options();
   ++longer.lengths[7];

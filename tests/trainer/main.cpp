@@ -37,7 +37,7 @@ struct Examples : torch::data::datasets::Dataset<Examples, at::Tensor> {
   at::Tensor get(size_t item) override {
     return lockstep::task::example(item, sampler.random(item));
   }
-  std::optional<size_t> size() const override { return sampler.options().size; }
+  std::optional<size_t> size() const override { return sampler.options().dataset_size; }
   DistributedSampler sampler;
 };
 

@@ -11,7 +11,7 @@
 namespace lockstep::task {
 
 // Neither the epoch nor a batch divides evenly.
-inline const samplers::SamplerOptions kData{.size = 47, .global_batch_size = 10, .seed = 5};
+inline const samplers::SamplerOptions kData{.dataset_size = 47, .global_batch_size = 10, .seed = 5};
 
 /// One row of input: the item's own features, and noise from its stream in this epoch.
 inline at::Tensor example(size_t item, samplers::RandomStream random) {

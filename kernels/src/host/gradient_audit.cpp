@@ -90,6 +90,7 @@ void GradientStore::audit() {
   const c10::AutoGradMode no_grad(false);
   audit_mirrors();
   audit_optimizers();
+  audit_stateless_optimizers();
   std::size_t dropped = 0;
   const auto kept = audit_identities(dropped);
   if (final_) {
@@ -153,12 +154,10 @@ bool GradientStore::weights_rewritten(const std::vector<std::size_t>& indices,
 
 /// Looks for an optimizer.step() that was left in the loop. Writing the weights after a backward is
 /// no proof of one, since sharpness-aware methods do that. New optimizer state as well is, and so
-/// is a host that never gets to our step. An optimizer without state only gets a warning.
+/// is a host that never gets to our step.
 void GradientStore::audit_optimizers() {
   constexpr int kMostRewrites = 8;
   const bool grew = counted_unit_ && count_optimizer_entries() > optimizer_entries_;
-  const bool doubtful = counted_unit_ && thorough_ && !logged_rewrite_ &&
-                        std::ranges::any_of(parameters_.optimizers(), keeps_no_state);
   std::size_t shown = 0;
   std::vector<std::size_t> kept;
   std::vector<std::size_t> spent;
@@ -168,7 +167,7 @@ void GradientStore::audit_optimizers() {
     ++shown;
     const at::Tensor& grad = grad_of(i);
     if (grad.defined() && (final_ || grad._version() == slot.version)) {
-      if (grew || doubtful) kept.push_back(i);
+      if (grew) kept.push_back(i);
     } else if (!final_ &&
                (options_.scaled || options_.masters || (slot.local && options_.ranks > 1))) {
       spent.push_back(i);
@@ -181,18 +180,31 @@ void GradientStore::audit_optimizers() {
         "without their masters; call step() on the plugin, or hand the trainer "
         "plugin.as_optimizer()");
   }
-  // Half weights may hardly move, so with new state one is enough.
-  if (!weights_rewritten(kept, grew ? 0 : shown)) return;
-  if (grew) {
+  // Half weights may hardly move, so one is enough here.
+  if (weights_rewritten(kept, 0)) {
     complain(
         "the optimizer's own step() ran on gradients that are about to be applied again; remove "
         "it, since step() on the plugin takes its place");
-  } else {
+  }
+}
+
+/// These leave no proof of their step, so they only get a warning.
+void GradientStore::audit_stateless_optimizers() {
+  if (!counted_unit_ || !thorough_) return;
+  const Optimizers& optimizers = parameters_.optimizers();
+  for (int o = 0; o < std::ssize(optimizers) && !logged_rewrite_; ++o) {
+    if (!keeps_no_state(optimizers[o])) continue;
+    std::vector<std::size_t> kept;
+    for (const std::size_t i : managed_) {
+      const Slot& slot = slots_[i];
+      if (parameters_[i].optimizer != o || !slot.shown.defined() || !grad_of(i).defined()) continue;
+      if (final_ || grad_of(i)._version() == slot.version) kept.push_back(i);
+    }
+    if (!weights_rewritten(kept, kept.size())) continue;
     logged_rewrite_ = true;
     options_.log(
         "the weights changed between backward and step; if the loop still calls the optimizer's "
-        "own "
-        "step(), each gradient is applied twice, so remove that call");
+        "own step(), each gradient is applied twice, so remove that call");
   }
 }
 

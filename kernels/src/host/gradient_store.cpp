@@ -263,7 +263,14 @@ double GradientStore::settle(const Tally& total, bool edited) {
 bool GradientStore::needs_finalizing() {
   // The host may have given up on final gradients.
   if (final_) audit();
+  declined_ = declined_ || !last_micro_batch();
   return !final_ && last_micro_batch();
+}
+
+void GradientStore::check_flush() const {
+  require(!declined_ || final_,
+          "flush() would pass over what this loop does to its final gradients, such as clipping; "
+          "call end_accumulation(), then finalize_gradients() and step() as in any other step");
 }
 
 void GradientStore::make_final(bool widened) {
@@ -295,6 +302,7 @@ void GradientStore::clear() {
   forget_changes();
   tally_ = {};
   micro_batch_ = rewrites_ = 0;
+  ending_ = declined_ = false;
   counted_unit_ = visible_ = edited_ = final_ = widened_ = urgent_ = false;
   problem_.clear();
   first_non_finite_.clear();

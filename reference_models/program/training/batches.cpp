@@ -25,7 +25,7 @@ class Crops : public torch::data::datasets::Dataset<Crops, Example> {
   Example get(size_t item) override {
     return corpus_->training_example(item, sampler_.random(item)());
   }
-  std::optional<size_t> size() const override { return sampler_.options().size; }
+  std::optional<size_t> size() const override { return sampler_.options().dataset_size; }
 
  private:
   const Corpus* corpus_;
@@ -49,7 +49,7 @@ std::unique_ptr<Corpus> open_corpus(const World& world, const Settings& settings
 Batches::Batches(const Corpus& corpus, const Settings& settings, int rank, int ranks)
     : corpus_(&corpus),
       workers_(settings.workers),
-      sampler_({.size = epoch_size(corpus, settings.batch_size),
+      sampler_({.dataset_size = epoch_size(corpus, settings.batch_size),
                 .global_batch_size = settings.batch_size,
                 .rank = rank,
                 .world_size = ranks,

@@ -33,6 +33,8 @@ namespace amp {
 class Amp {
  public:
   /// Casts the models as `options` say, and adopts the optimizers' state. Throws UsageError.
+  Amp(torch::nn::Module& model, torch::optim::Optimizer& optimizer, const Options& options);
+  /// The same for models and optimizers that share a loss.
   Amp(const Models& models, const Optimizers& optimizers, const Options& options);
   /// Gives the parameters their fp32 values back.
   ~Amp();
@@ -67,7 +69,10 @@ class Amp {
 
   /// Unscales, clips, updates and clears. The fused optimizers do not wait for the device.
   StepResult step();
-  /// Takes the step now, with however many micro-batches have been accumulated.
+  /// Makes the current micro-batch its step's last, as at the end of the data: finalize_gradients()
+  /// and step() then act.
+  void end_accumulation();
+  /// end_accumulation(), then step().
   StepResult flush();
 
   /// Steps taken, skipped ones included.
@@ -80,7 +85,7 @@ class Amp {
   double loss_scale() const;
 
   /// A CPU copy of weights (as fp32), buffers, optimizer state and options, and the scaler.
-  /// Waits for the device.
+  /// Waits for the device. Throws UsageError between the micro-batches of a step.
   StateDict state_dict();
   /// Throws CheckpointError, before changing anything, if `state` does not fit.
   void load_state_dict(const StateDict& state);
@@ -94,7 +99,7 @@ class Amp {
   std::unique_ptr<Impl> impl_;
 };
 
-/// Attaches mixed precision to one model and its optimizer, for as long as the result lives.
+/// Apex's name for constructing an Amp. It is attached for as long as the result lives.
 [[nodiscard]] Amp initialize(torch::nn::Module& model, torch::optim::Optimizer& optimizer,
                              const Options& options);
 

@@ -53,7 +53,7 @@ struct Options {
   std::optional<c10::ScalarType> half_dtype{};
   /// Whether modules whose type name ends in Norm or NormNd stay fp32. Default: at O2, not at O3.
   std::optional<bool> keep_norms_fp32{};
-  /// Modules or parameters that stay fp32 at O2 and O3, by name; `*` matches any run of characters.
+  /// Modules or parameters that stay fp32 at O2 and O3, by name, with the shell's wildcards.
   /// A pattern that matches nothing is an error. At O0 and O1 everything stays fp32 anyway.
   std::vector<std::string> keep_fp32{};
   /// Whether half weights have fp32 masters. Default: at O2.
@@ -65,7 +65,7 @@ struct Options {
   /// Clips the true gradients to this norm.
   std::optional<double> max_grad_norm{};
   /// The norm that is clipped and reported.
-  GradNorm grad_norm = GradNorm::l2;
+  GradNorm norm_type = GradNorm::l2;
   /// Clips each element instead.
   std::optional<double> max_grad_value{};
   /// One in this many calls of step() updates, with the mean of the micro-batches' gradients.

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstddef>
 #include <string>
 #include <utility>
 
@@ -18,6 +19,8 @@ struct CallSite {
   CallSite(std::string name, const char* in_file = __builtin_FILE(), int at_line = __builtin_LINE())
       : tag(std::move(name)), file(in_file), line(at_line) {}
   // NOLINTEND(google-explicit-constructor)
+  /// Keeps a stray 0, as for a dimension, from passing for a tag.
+  CallSite(std::nullptr_t) = delete;
 
   std::string tag;
   const char* file;

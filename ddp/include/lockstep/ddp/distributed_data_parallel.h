@@ -16,6 +16,28 @@ struct DataParallelOptions {
   Options distributed{};
 };
 
+/// What one call of step() did: the part of StepResult that needs no look at the gradients.
+class DataParallelResult {
+ public:
+  /// The step's number, from 1. Skipped steps count; micro-batches share their step's number.
+  std::int64_t step() const { return step_; }
+  /// The call only ended a micro-batch.
+  bool accumulating() const { return kind_ == Kind::accumulating; }
+  /// The optimizers took their step.
+  bool applied() const { return kind_ == Kind::applied; }
+  /// An update was due and was dropped: for want of any sample, or because the replicas had to be
+  /// aligned at the first step.
+  bool skipped() const { return kind_ == Kind::skipped; }
+
+ private:
+  friend class DistributedDataParallel;
+  enum class Kind : std::uint8_t { accumulating, applied, skipped };
+  DataParallelResult(std::int64_t step, Kind kind) : step_(step), kind_(kind) {}
+
+  std::int64_t step_;
+  Kind kind_;
+};
+
 /// Data parallelism without mixed precision, for any autograd graph. The model is not wrapped, and
 /// the optimizer takes its own step. Both outlive every call.
 ///
@@ -45,20 +67,23 @@ class DistributedDataParallel {
   /// Keeps each backward in the scope on this rank.
   Scope no_sync();
 
-  /// Collective, idempotent. After it the gradients are final and free to edit.
+  /// Collective, idempotent. After it the gradients are averaged and free to edit. They keep
+  /// their parameters' types.
   bool finalize_gradients(const CallSite& site = {});
 
-  /// Collective. Finalizes, steps the optimizers and clears the gradients. Returns whether it
-  /// updated, which it does not while accumulating, or without a sample on any rank. It does not
-  /// look for non-finite gradients.
-  bool step(const CallSite& site = {});
-  /// Collective. Takes the step now, with however many micro-batches have been accumulated.
-  bool flush(const CallSite& site = {});
+  /// Collective. Finalizes, steps the optimizers and clears the gradients. It does not look for
+  /// non-finite gradients.
+  DataParallelResult step(const CallSite& site = {});
+  /// Makes the current micro-batch its step's last, as at the end of the data: finalize_gradients()
+  /// and step() then act. All ranks call it. Does not communicate.
+  void end_accumulation();
+  /// Collective. end_accumulation(), then step().
+  DataParallelResult flush(const CallSite& site = {});
 
   /// Collective. World::join(), then compares the replicas.
   void join(const CallSite& site = {});
 
-  /// Steps taken, those that did not update included.
+  /// Steps taken, skipped ones included.
   std::int64_t steps() const;
 
  private:

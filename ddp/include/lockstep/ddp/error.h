@@ -27,20 +27,19 @@ class RendezvousError : public DistributedError {
   using DistributedError::DistributedError;
 };
 
-/// Ranks made different collective calls. Every later call on the World throws it again.
+/// Ranks made different collective calls. Every later collective throws it again.
 class MismatchError : public DistributedError {
  public:
   using DistributedError::DistributedError;
 };
 
-/// A rank ended, froze or was cut off. Every later call on the World throws it again.
+/// A rank ended, froze or was cut off. Every later collective throws it again.
 class RankLostError : public DistributedError {
  public:
   using DistributedError::DistributedError;
 };
 
-/// A live rank did not arrive within the stall limit. Every later call on the World throws it
-/// again.
+/// A live rank did not arrive within the stall limit. Every later collective throws it again.
 class StallError : public DistributedError {
  public:
   using DistributedError::DistributedError;

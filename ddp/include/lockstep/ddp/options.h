@@ -21,8 +21,8 @@ struct Options {
   /// Steps between comparisons of the replicas' weights, which wait for the device. 0: only at
   /// the first step.
   std::int64_t checksum_every = 100;
-  /// The step at which parameters that have had no gradient, or only zeros, are logged. If that is
-  /// all of them it throws TrainingError. 0: never.
+  /// After this many steps since attaching, parameters that have had no gradient, or only zeros,
+  /// are logged. If that is all of them it throws TrainingError. 0: never.
   std::int64_t report_unused_at = 10;
 };
 

@@ -40,8 +40,9 @@ class WeightAverage {
   /// Throws UsageError unless 0 <= decay < 1.
   WeightAverage(Plugin& plugin, double decay, const std::string& name = "weight_average");
 
-  /// Puts the average into the model until the scope ends; the masters lose nothing. One rank may
-  /// do this alone, between steps. Waits for the device.
+  /// Puts the average into the model until the scope ends. One rank may do this alone, between
+  /// steps. The masters lose nothing, unless master_params() is called meanwhile. Waits for the
+  /// device.
   Scope swap_in();
   /// A CPU copy of the average, by parameter name; empty before the first update. Waits for the
   /// device.
@@ -57,6 +58,7 @@ class WeightAverage {
 };
 
 /// Sets each group's learning rate to its initial one times `factor(updates applied so far)`.
+/// The initial rates are checkpointed, so a resumed run changes its rate through `factor`.
 class LrSchedule {
  public:
   /// A factor that is negative or not finite throws UsageError, from the call that asked for it.

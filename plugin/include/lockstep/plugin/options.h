@@ -16,7 +16,7 @@ struct PluginOptions {
   std::optional<LossScale> loss_scale{};
   bool fp32_gradients = false;
   std::optional<double> max_grad_norm{};
-  GradNorm grad_norm = GradNorm::l2;
+  GradNorm norm_type = GradNorm::l2;
   std::optional<double> max_grad_value{};
   std::int64_t accumulation_steps = 1;
   std::int64_t max_consecutive_skips = 50;

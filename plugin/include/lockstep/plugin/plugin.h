@@ -120,7 +120,12 @@ class Plugin {
   /// edit to gradients that were not final. Throws DivergenceError if the ranks' weights or options
   /// differ, and TrainingError at the limits `max_consecutive_skips` and `report_unused_at`.
   StepResult step(const CallSite& site = {});
-  /// Collective. Takes the step now, with however many micro-batches have been accumulated.
+  /// Makes the current micro-batch its step's last, as at the end of the data: finalize_gradients()
+  /// and step() then act. All ranks call it. Does not communicate.
+  void end_accumulation();
+  /// Collective. end_accumulation(), then step(); with no gradient, that step is a skipped one.
+  /// Throws UsageError if finalize_gradients() has returned false in this step, since the loop's
+  /// edits would be passed over.
   StepResult flush(const CallSite& site = {});
   /// Waits until the last step's result is known, and runs its on_update or on_overflow hooks if
   /// they have not run. The next step does this by itself.
@@ -153,10 +158,11 @@ class Plugin {
   /// device. Throws UsageError unless the gradients are final.
   at::Tensor grad_norms();
 
-  // Hooks. Those of a kind run in the order they were added, on every rank, joined ones too.
+  // Hooks. Those of a kind run in the order they were added. All but the forward hooks run on every
+  // rank, joined ones too.
   // In a step: before_forward, after_forward, on_gradients, on_update or on_overflow, on_step.
 
-  /// Around each precision scope.
+  /// Around each precision scope, on the rank that opens it, so they make no collective call.
   HookHandle before_forward(std::function<void()> hook);
   HookHandle after_forward(std::function<void()> hook);
   /// When the gradients become final, before clipping. They may be non-finite.
@@ -184,6 +190,7 @@ class Plugin {
   // CheckpointError on all ranks.
 
   /// Collective, between steps. Publishes a checkpoint under `root` atomically; returns its path.
+  /// Throws DivergenceError if the replicas differ.
   std::filesystem::path save(const std::filesystem::path& root, const SaveOptions& options = {},
                              const CallSite& site = {});
   /// Collective. Loads one checkpoint, or the newest under a root. It may come from any number of
@@ -206,7 +213,8 @@ class Plugin {
   void load_weights(const std::filesystem::path& path, const CallSite& site = {});
 
   /// Collective. Leaves the models and optimizers as plain fp32 LibTorch objects with the trained
-  /// values. Waits for the device. Later calls throw UsageError, as does this one from a hook.
+  /// values. Waits for the device, and throws DivergenceError if the replicas differ. Later calls
+  /// throw UsageError, as does this one from a hook.
   void detach(const CallSite& site = {});
 
  private:

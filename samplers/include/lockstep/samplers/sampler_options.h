@@ -18,7 +18,7 @@ enum class Remainder : std::uint8_t {
 /// All ranks give the same options, but for `rank`.
 struct SamplerOptions {
   /// The number of items in the data set.
-  int64_t size = 0;
+  int64_t dataset_size = 0;
   /// The number of items in a batch over all ranks. It need not be a multiple of `world_size`.
   int64_t global_batch_size = 0;
   int rank = 0;

@@ -169,7 +169,12 @@ class GradientStore {
 
   const Tally& tally() const { return tally_; }
   bool edited() const { return edited_; }
-  bool last_micro_batch() const { return micro_batch_ + 1 >= options_.accumulation_steps; }
+  bool last_micro_batch() const {
+    return ending_ || micro_batch_ + 1 >= options_.accumulation_steps;
+  }
+  void end_accumulation() { ending_ = true; }
+  /// Throws UsageError if stepping now would pass over the host's edits to final gradients.
+  void check_flush() const;
   bool accumulating() const { return micro_batch_ > 0; }
   /// Ends a micro-batch that is not the step's last.
   void next_micro_batch();
@@ -224,6 +229,7 @@ class GradientStore {
   std::size_t count_optimizer_entries() const;
   bool weights_rewritten(const std::vector<std::size_t>& indices, std::size_t out_of) const;
   void audit_optimizers();
+  void audit_stateless_optimizers();
   void audit_mirrors();
   void note_change(Slot& slot, std::int64_t change);
   void complain(const std::string& problem);
@@ -254,6 +260,9 @@ class GradientStore {
   std::int64_t micro_batch_ = 0;
   /// How often this micro-batch's host wrote the weights and then discarded the gradients.
   int rewrites_ = 0;
+  bool ending_ = false;
+  /// The host asked for final gradients in an earlier micro-batch, and got none.
+  bool declined_ = false;
   bool counted_unit_ = false;
   bool visible_ = false;
   bool touched_ = false;
