@@ -3,6 +3,7 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/tensor.h>
 #include <lockstep/kernels/detail/optimizer_options.h>
+#include <lockstep/kernels/detail/prefixes.h>
 #include <lockstep/kernels/detail/text.h>
 #include <torch/serialize/archive.h>
 
@@ -16,6 +17,8 @@ namespace lockstep::amp::detail {
 namespace {
 
 using lockstep::detail::fused_rule;
+using lockstep::detail::insert_under;
+using lockstep::detail::with_prefix;
 
 const at::Tensor& stored_vector(const StateDict& state, const std::string& name,
                                 c10::ScalarType dtype, std::optional<std::int64_t> size) {
@@ -68,24 +71,6 @@ std::int64_t stored_steps(const StateDict& state) {
   const auto steps = stored_vector(state, "steps", c10::kLong, 1).item<std::int64_t>();
   if (steps < 0) throw CheckpointError("its step count is negative");
   return steps;
-}
-
-StateDict with_prefix(const StateDict& state, const std::string& prefix) {
-  StateDict part;
-  const auto copy = [&](const auto& from, auto& to) {
-    for (auto it = from.lower_bound(prefix); it != from.end() && it->first.starts_with(prefix);
-         ++it) {
-      to.emplace(it->first.substr(prefix.size()), it->second);
-    }
-  };
-  copy(state.tensors, part.tensors);
-  copy(state.values, part.values);
-  return part;
-}
-
-void insert_under(StateDict& state, const std::string& prefix, const StateDict& part) {
-  for (const auto& [name, tensor] : part.tensors) state.tensors[prefix + name] = tensor;
-  for (const auto& [name, value] : part.values) state.values[prefix + name] = value;
 }
 
 StateDict Engine::weights(bool keep) {

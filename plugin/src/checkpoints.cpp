@@ -2,9 +2,11 @@
 
 #include <ATen/ops/tensor.h>
 #include <lockstep/ddp/detail/exchange.h>
+#include <lockstep/kernels/detail/prefixes.h>
 #include <lockstep/kernels/detail/text.h>
 #include <lockstep/plugin/detail/checkpoint_files.h>
 #include <lockstep/plugin/safetensors.h>
+#include <lockstep/plugin/saved.h>
 
 #include <algorithm>
 
@@ -15,8 +17,8 @@ namespace lockstep {
 namespace {
 
 namespace fs = std::filesystem;
-using amp::detail::insert_under;
-using amp::detail::with_prefix;
+using detail::insert_under;
+using detail::with_prefix;
 
 /// Runs `work`, as slow work, on each rank that `takes_part`. All ranks get the first failure.
 std::optional<std::string> attempt(const World& world, const std::string& what, bool takes_part,
@@ -41,13 +43,8 @@ void throw_if(const std::optional<std::string>& problem) {
   if (problem) throw CheckpointError(*problem);
 }
 
-/// `path` if it is one checkpoint, else those under it, newest first.
-std::vector<fs::path> candidates(const fs::path& path) {
-  return detail::is_checkpoint(path) ? std::vector{path} : detail::list_checkpoints(path);
-}
-
 fs::path newest(const fs::path& path) {
-  const auto found = candidates(path);
+  const auto found = list_saved(path);
   if (found.empty()) {
     throw CheckpointError(path.string() +
                           " holds no checkpoint; give a folder that save() wrote to");
@@ -205,7 +202,7 @@ std::optional<fs::path> Plugin::resume(const fs::path& root, const CallSite& sit
   self.synchronize();
   std::vector<fs::path> found;
   throw_if(attempt(
-      self.world, "resume()", self.world.is_main(), [&] { found = candidates(root); }, site));
+      self.world, "resume()", self.world.is_main(), [&] { found = list_saved(root); }, site));
   std::optional<std::string> first_problem;
   for (std::size_t i = 0;; ++i) {
     std::string one = self.world.broadcast(i < found.size() ? found[i].string() : "", 0, site);

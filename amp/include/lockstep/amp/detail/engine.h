@@ -82,8 +82,4 @@ class Engine {
 /// The "steps" that the engine's owner stored. Throws CheckpointError.
 std::int64_t stored_steps(const StateDict& state);
 
-/// The entries of `state` that start with `prefix`, without it.
-StateDict with_prefix(const StateDict& state, const std::string& prefix);
-void insert_under(StateDict& state, const std::string& prefix, const StateDict& part);
-
 }  // namespace lockstep::amp::detail
