@@ -184,7 +184,8 @@ void Plugin::end_accumulation() {
 
 StepResult Plugin::flush(const CallSite& site) {
   impl().store.check_flush();
-  return impl().step(site);
+  end_accumulation();
+  return step(site);
 }
 
 void Plugin::synchronize() {

@@ -29,6 +29,11 @@ std::uint64_t sample_print(const at::Tensor& tensor) {
   return hash.value();
 }
 
+/// Whether the host has left a shown gradient for the step to apply. Final ones are free to edit.
+bool is_kept(const GradientStore::Slot& slot, const at::Tensor& grad, bool is_final) {
+  return grad.defined() && (is_final || grad._version() == slot.version);
+}
+
 }  // namespace
 
 std::vector<std::uint64_t> GradientStore::fingerprints(const std::vector<std::size_t>& indices,
@@ -165,8 +170,7 @@ void GradientStore::audit_optimizers() {
     const Slot& slot = slots_[i];
     if (!slot.shown.defined()) continue;
     ++shown;
-    const at::Tensor& grad = grad_of(i);
-    if (grad.defined() && (final_ || grad._version() == slot.version)) {
+    if (is_kept(slot, grad_of(i), final_)) {
       if (grew) kept.push_back(i);
     } else if (!final_ &&
                (options_.scaled || options_.masters || (slot.local && options_.ranks > 1))) {
@@ -197,8 +201,8 @@ void GradientStore::audit_stateless_optimizers() {
     std::vector<std::size_t> kept;
     for (const std::size_t i : managed_) {
       const Slot& slot = slots_[i];
-      if (parameters_[i].optimizer != o || !slot.shown.defined() || !grad_of(i).defined()) continue;
-      if (final_ || grad_of(i)._version() == slot.version) kept.push_back(i);
+      if (parameters_[i].optimizer != o || !slot.shown.defined()) continue;
+      if (is_kept(slot, grad_of(i), final_)) kept.push_back(i);
     }
     if (!weights_rewritten(kept, kept.size())) continue;
     logged_rewrite_ = true;
