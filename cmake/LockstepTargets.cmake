@@ -59,6 +59,26 @@ function(lockstep_use_pch target)
   endif()
 endfunction()
 
+# lockstep_add_targets(TARGET FOLDER FLAGS... [WIDE FLAGS...]) compiles FOLDER/target_*.cpp, each for
+# its instruction set. WIDE flags go to AVX2 and AVX-512 alone.
+function(lockstep_add_targets target folder)
+  cmake_parse_arguments(arg "" "" WIDE ${ARGN})
+  set(sets baseline)
+  if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+    list(APPEND sets avx2 avx512)
+  endif()
+  set(baseline "")
+  set(avx2 -mavx2 -mf16c ${arg_WIDE})
+  # GCC 12 warns about the deliberately undefined operands in its own AVX-512 header.
+  set(avx512 -mavx512f -mavx512dq ${arg_WIDE} -Wno-uninitialized
+             $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
+  foreach(name IN LISTS sets)
+    target_sources(${target} PRIVATE ${folder}/target_${name}.cpp)
+    set_source_files_properties(${folder}/target_${name}.cpp PROPERTIES SKIP_PRECOMPILE_HEADERS ON
+      SKIP_UNITY_BUILD_INCLUSION ON COMPILE_OPTIONS "${arg_UNPARSED_ARGUMENTS};${${name}}")
+  endforeach()
+endfunction()
+
 # lockstep_add_module(NAME SOURCES...) makes the current folder the library lockstep::NAME.
 function(lockstep_add_module name)
   add_library(lockstep_${name} STATIC ${ARGN})

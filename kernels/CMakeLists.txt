@@ -1,23 +1,19 @@
-lockstep_add_module(kernels src/flat_buffer.cpp src/passes.cpp)
+lockstep_add_module(kernels src/flat_buffer.cpp src/host_copy.cpp src/operator_watch.cpp src/passes.cpp)
 target_link_libraries(lockstep_kernels PRIVATE lockstep::openmp)
 
 # Units that compute. Contraction would round differently on processors with and without FMA.
+set(exact_math -fno-fast-math -ffp-contract=off -fno-math-errno)
 function(lockstep_add_math source)
   target_sources(lockstep_kernels PRIVATE ${source})
   set_source_files_properties(${source} PROPERTIES SKIP_PRECOMPILE_HEADERS ON
-    SKIP_UNITY_BUILD_INCLUSION ON
-    COMPILE_OPTIONS "-fno-fast-math;-ffp-contract=off;-fno-math-errno;${ARGN}")
+    SKIP_UNITY_BUILD_INCLUSION ON COMPILE_OPTIONS "${exact_math};${ARGN}")
 endfunction()
 
 lockstep_add_math(src/plan.cpp)
 lockstep_add_math(src/cpu/cpu_backend.cpp -fopenmp)
-lockstep_add_math(src/cpu/target_baseline.cpp)
+lockstep_add_targets(lockstep_kernels src/cpu ${exact_math})
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   lockstep_add_math(src/cpu/platform_x86.cpp)
-  lockstep_add_math(src/cpu/target_avx2.cpp -mavx2 -mf16c)
-  # GCC 12 warns about the deliberately undefined operands in its own AVX-512 header.
-  lockstep_add_math(src/cpu/target_avx512.cpp -mavx512f -mavx512dq -Wno-uninitialized
-                    $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
 else()
   lockstep_add_math(src/cpu/platform_other.cpp)
 endif()
@@ -34,5 +30,6 @@ endif()
 
 # The host's parameters and gradients, which amp and ddp share.
 target_sources(lockstep_kernels PRIVATE
-  src/host/gradient_audit.cpp src/host/gradient_hooks.cpp src/host/gradient_store.cpp
-  src/host/optimizer_options.cpp src/host/parameter_set.cpp)
+  src/host/gradient_audit.cpp src/host/gradient_gather.cpp src/host/gradient_hooks.cpp
+  src/host/gradient_replay.cpp src/host/gradient_store.cpp src/host/optimizer_options.cpp
+  src/host/parameter_set.cpp)

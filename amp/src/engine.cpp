@@ -158,16 +158,18 @@ std::vector<at::Tensor> Engine::master_params() {
                             "model's own parameters hold the same gradients");
   self.refresh();
   std::vector<at::Tensor> tensors;
+  std::vector<std::size_t> mastered;
   for (std::size_t i = 0; i < self.parameters.size(); ++i) {
     if (self.parameters[i].optimizer < 0) continue;
     if (!self.weights.master(i).defined()) {
       tensors.push_back(self.parameters[i].tensor);
       continue;
     }
-    self.weights.take_writes(i);
+    mastered.push_back(i);
     tensors.push_back(self.weights.expose(i));
     self.store.set_mirror(i, tensors.back());
   }
+  self.weights.take_writes(mastered);
   return tensors;
 }
 
@@ -232,22 +234,37 @@ void Engine::Impl::step_unfused() {
     }
     passes.rescale(table, config.options.max_grad_value.value_or(kNoLimit));
 
-    std::vector<std::pair<std::size_t, at::Tensor>> halves;
-    const Scope swap_back([&] {
-      for (const auto& [i, half] : halves) {
-        parameters[i].tensor.set_data(half);
-        weights.publish(i);
+    std::vector<std::size_t> mastered;
+    std::vector<kernels::Flow> narrowed;
+    for (const std::size_t i : indices) {
+      const auto& slot = store.slot(i);
+      if (weights.master(i).defined()) {
+        mastered.push_back(i);
+      } else if (!slot.wide.is_same(slot.view)) {
+        narrowed.push_back({.from = slot.wide.const_data_ptr(),
+                            .to = slot.view.data_ptr(),
+                            .size = slot.view.numel(),
+                            .to_type = kernels::type_of(slot.view.scalar_type())});
       }
+    }
+    weights.take_writes(mastered);
+    kernels::blend(narrowed, {}, parameters.device());
+
+    std::vector<std::pair<at::Tensor, at::Tensor>> halves;
+    const Scope swap_back([&] {
+      for (const auto& [tensor, half] : halves) tensor.set_data(half);
+      weights.publish(mastered);
     });
     std::vector<at::Tensor> updated;
     for (const std::size_t i : indices) {
       const at::Tensor& tensor = updated.emplace_back(parameters[i].tensor);
       if (weights.master(i).defined()) {
-        weights.take_writes(i);
-        halves.emplace_back(i, tensor.variable_data());
+        halves.emplace_back(tensor, tensor.variable_data());
         tensor.set_data(lockstep::detail::shaped(weights.master(i), tensor));
+        tensor.mutable_grad() = store.slot(i).wide;
+      } else {
+        tensor.mutable_grad() = store.slot(i).view.to(tensor.scalar_type());
       }
-      tensor.mutable_grad() = store.slot(i).wide.to(tensor.scalar_type());
     }
     optimizers[o].get().step();
     if (align) align(updated);
@@ -263,6 +280,11 @@ std::optional<StepResult> Engine::settle() {
   self.updates += overflowed ? 0 : 1;
   self.set_skips(overflowed ? self.skips + 1 : 0);
   return result;
+}
+
+const double* Engine::unsettled_overflow() const {
+  if (!impl_->unsettled) return nullptr;
+  return &static_cast<const kernels::Status*>(impl_->passes.status().const_data_ptr())->overflow;
 }
 
 bool Engine::at_skip_limit() const {

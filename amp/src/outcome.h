@@ -1,11 +1,9 @@
 #pragma once
 
-#include <ATen/core/Tensor.h>
-#include <c10/core/Event.h>
+#include <lockstep/kernels/detail/host_copy.h>
 #include <lockstep/kernels/detail/segment.h>
 
 #include <cstdint>
-#include <optional>
 
 namespace lockstep::amp::detail {
 
@@ -24,8 +22,7 @@ struct Outcome {
   std::int64_t step;
 
  private:
-  at::Tensor copy_;
-  std::optional<c10::Event> copied_;
+  lockstep::detail::HostCopy copy_;
 };
 
 }  // namespace lockstep::amp::detail

@@ -1,5 +1,3 @@
-#include <ATen/ops/empty.h>
-#include <c10/core/impl/VirtualGuardImpl.h>
 #include <lockstep/amp/step_result.h>
 
 #include <cstring>
@@ -11,20 +9,11 @@ namespace lockstep {
 using Kind = amp::detail::Outcome::Kind;
 
 amp::detail::Outcome::Outcome(Kind of_kind, std::int64_t of_step, const at::Tensor& device_status)
-    : kind(of_kind), step(of_step) {
-  const bool cuda = device_status.is_cuda();
-  copy_ = at::empty(device_status.sizes(), at::dtype(c10::kDouble).pinned_memory(cuda));
-  copy_.copy_(device_status, /*non_blocking=*/true);
-  if (cuda) {
-    copied_.emplace(c10::kCUDA)
-        .record(c10::impl::VirtualGuardImpl(c10::kCUDA).getStream(device_status.device()));
-  }
-}
+    : kind(of_kind), step(of_step), copy_(device_status) {}
 
 kernels::Status amp::detail::Outcome::status() const {
-  if (copied_) copied_->synchronize();
   kernels::Status status;
-  std::memcpy(static_cast<void*>(&status), copy_.const_data_ptr(), sizeof status);
+  std::memcpy(static_cast<void*>(&status), copy_.get().const_data_ptr(), sizeof status);
   return status;
 }
 

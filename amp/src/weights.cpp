@@ -2,6 +2,7 @@
 
 #include <ATen/ops/where.h>
 #include <lockstep/kernels/detail/flat_buffer.h>
+#include <lockstep/kernels/detail/passes.h>
 #include <lockstep/kernels/detail/tensors.h>
 #include <lockstep/kernels/detail/text.h>
 
@@ -106,13 +107,28 @@ at::Tensor Weights::own_weight(std::size_t index) const {
   return flat(parameters_[index].tensor).narrow(0, own(index).begin, own(index).size);
 }
 
+/// For the kernels, which cannot tell that the host has given the parameter other memory.
+void* Weights::own_data(std::size_t index) const {
+  const at::Tensor& tensor = parameters_[index].tensor;
+  lockstep::detail::require(tensor.device() == parameters_.device() &&
+                                tensor.is_non_overlapping_and_dense() &&
+                                tensor.numel() >= own(index).begin + own(index).size,
+                            "parameter '", parameters_[index].name,
+                            "' was moved or resized; do that before attaching, or detach() first");
+  return static_cast<char*>(tensor.data_ptr()) + own(index).begin * tensor.element_size();
+}
+
 void Weights::refresh() {
   adopt();
+  std::vector<std::size_t> written;
   for (std::size_t i = 0; i < entries_.size(); ++i) {
     Entry& entry = entries_[i];
     if (entry.cast && parameters_[i].tensor.const_data_ptr() != entry.data) check_storage(i);
-    if (entry.exposed.defined() && entry.exposed._version() != entry.exposed_version) publish(i);
+    if (entry.exposed.defined() && entry.exposed._version() != entry.exposed_version) {
+      written.push_back(i);
+    }
   }
+  publish(written);
 }
 
 /// torch::load gives a tensor the file's storage whatever the two types are.
@@ -142,26 +158,45 @@ at::Tensor Weights::precise(std::size_t index) const {
   return at::where(weight == master.to(weight.scalar_type()), master, weight);
 }
 
-void Weights::take_writes(std::size_t index) {
-  entries_[index].master.copy_(precise(index));
+void Weights::take_writes(const std::vector<std::size_t>& indices) {
+  std::vector<kernels::Flow> flows;
+  flows.reserve(indices.size());
+  for (const std::size_t i : indices) {
+    flows.push_back({.from = own_data(i),
+                     .onto = master(i).const_data_ptr(),
+                     .to = master(i).data_ptr(),
+                     .size = own(i).size,
+                     .from_type = kernels::type_of(parameters_[i].tensor.scalar_type())});
+  }
+  kernels::blend(flows, {.mix = kernels::Mix::reconcile}, parameters_.device());
 }
 
-void Weights::publish(std::size_t index) {
-  Entry& entry = entries_[index];
-  own_weight(index).copy_(entry.master);
-  torch::autograd::impl::bump_version(parameters_[index].tensor);
-  if (entry.exposed.defined()) entry.exposed_version = entry.exposed._version();
+void Weights::publish(const std::vector<std::size_t>& indices) {
+  std::vector<kernels::Flow> flows;
+  flows.reserve(indices.size());
+  for (const std::size_t i : indices) {
+    Entry& entry = entries_[i];
+    flows.push_back({.from = entry.master.const_data_ptr(),
+                     .to = own_data(i),
+                     .size = entry.own.size,
+                     .to_type = kernels::type_of(parameters_[i].tensor.scalar_type())});
+    torch::autograd::impl::bump_version(parameters_[i].tensor);
+    if (entry.exposed.defined()) entry.exposed_version = entry.exposed._version();
+  }
+  kernels::blend(flows, {}, parameters_.device());
 }
 
 void Weights::exchange(const std::vector<std::size_t>& indices,
-                       const std::vector<at::Tensor>& flats) const {
-  std::vector<std::vector<at::Tensor>> pieces(shards_.count);
+                       const std::vector<at::Tensor>& wholes) const {
+  std::vector<lockstep::detail::ByteRuns> pieces(shards_.count);
   for (std::size_t k = 0; k < indices.size(); ++k) {
     const Entry& entry = entries_[indices[k]];
+    auto* bytes = static_cast<std::byte*>(wholes[k].data_ptr());
+    const std::int64_t width = wholes[k].element_size();
     for (auto r = static_cast<int>(entry.start / entry.shard_size); r < shards_.count; ++r) {
       const Range piece = range(indices[k], r);
       if (piece.size == 0) break;
-      pieces[r].push_back(flats[k].narrow(0, piece.begin, piece.size));
+      pieces[r].emplace_back(bytes + piece.begin * width, piece.size * width);
     }
   }
   shards_.exchange(pieces);
@@ -169,10 +204,10 @@ void Weights::exchange(const std::vector<std::size_t>& indices,
 
 void Weights::share(const std::vector<std::size_t>& indices) {
   if (!sharded()) return;
-  std::vector<at::Tensor> flats;
-  flats.reserve(indices.size());
-  for (const std::size_t i : indices) flats.push_back(flat(parameters_[i].tensor));
-  exchange(indices, flats);
+  std::vector<at::Tensor> wholes;
+  wholes.reserve(indices.size());
+  for (const std::size_t i : indices) wholes.push_back(parameters_[i].tensor);
+  exchange(indices, wholes);
 }
 
 void Weights::gather(const std::vector<std::size_t>& indices,

@@ -34,10 +34,10 @@ class Weights {
   /// The master with the parameter's shape, for the host.
   const at::Tensor& expose(std::size_t index);
 
-  /// Takes the weight for the master wherever the host has written to it.
-  void take_writes(std::size_t index);
-  /// Rounds the master into the weight.
-  void publish(std::size_t index);
+  /// Takes the weights for the masters wherever the host has written to them.
+  void take_writes(const std::vector<std::size_t>& indices);
+  /// Rounds the masters into the weights.
+  void publish(const std::vector<std::size_t>& indices);
   /// Sends this rank's parts of these weights to the others.
   void share(const std::vector<std::size_t>& indices);
 
@@ -72,9 +72,10 @@ class Weights {
   void check_storage(std::size_t index);
   Range range(std::size_t index, int rank) const;
   at::Tensor own_weight(std::size_t index) const;
+  void* own_data(std::size_t index) const;
   at::Tensor precise(std::size_t index) const;
   void exchange(const std::vector<std::size_t>& indices,
-                const std::vector<at::Tensor>& flats) const;
+                const std::vector<at::Tensor>& wholes) const;
   std::vector<std::size_t> with_masters() const;
 
   const Config& config_;

@@ -11,7 +11,8 @@ struct DistributedDataParallel::Impl {
       : parameters(models, optimizers),
         store(parameters, {.ranks = world.size(),
                            .accumulation_steps = options.accumulation_steps,
-                           .log = [world](const std::string& line) { detail::log(world, line); }}),
+                           .log = [world](const std::string& line) { detail::log(world, line); },
+                           .bucket_bytes = options.distributed.bucket_bytes}),
         replica(world, parameters, store,
                 {.options = options.distributed,
                  .settings = {c10::str("accumulation_steps = ", options.accumulation_steps)},
@@ -22,8 +23,8 @@ struct DistributedDataParallel::Impl {
   }
 
   void make_final(double factor) {
-    for (const std::size_t i : store.managed()) {
-      if (factor != 1 && store.slot(i).present) store.slot(i).view.mul_(factor);
+    for (const at::Tensor& buffer : store.buffers()) {
+      if (factor != 1) buffer.mul_(factor);
     }
     store.make_final(false);
   }

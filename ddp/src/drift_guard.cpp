@@ -2,7 +2,7 @@
 
 #include <lockstep/ddp/detail/exchange.h>
 #include <lockstep/kernels/detail/hash.h>
-#include <lockstep/kernels/detail/host_checksums.h>
+#include <lockstep/kernels/detail/host_reads.h>
 
 #include "guards.h"
 

@@ -1,6 +1,6 @@
-#include <ATen/ops/_foreach_copy.h>
 #include <ATen/ops/empty.h>
 #include <lockstep/ddp/detail/exchange.h>
+#include <lockstep/kernels/detail/passes.h>
 #include <lockstep/kernels/detail/tensors.h>
 
 #include <algorithm>
@@ -13,42 +13,43 @@ namespace {
 constexpr std::int64_t kWindowBytes = std::int64_t{16} << 20;
 constexpr std::int64_t kLeastCopyBytes = std::int64_t{1} << 20;
 
-/// Walks through the bytes of a list of tensors, a window at a time.
+/// Walks through runs of bytes, a window at a time. In the windows each starts where a GPU can use
+/// its widest accesses.
 class ByteCursor {
  public:
-  explicit ByteCursor(const std::vector<at::Tensor>& dense) {
-    for (const auto& tensor : dense) {
-      if (tensor.numel() == 0) continue;
-      runs_.push_back(bytes_of(tensor));
-      size_ += runs_.back().numel();
-    }
+  explicit ByteCursor(const ByteRuns& runs) : runs_(runs) {
+    for (const auto run : runs) size_ += padded(std::ssize(run));
   }
 
   std::int64_t size() const { return size_; }
 
-  /// Copies the next bytes into `window`, or out of it.
-  void advance(const at::Tensor& window, bool pack) {
-    std::vector<at::Tensor> parts;
-    std::vector<at::Tensor> places;
-    for (std::int64_t filled = 0; filled < window.numel() && run_ < runs_.size();) {
-      const std::int64_t length = std::min(window.numel() - filled, runs_[run_].numel() - offset_);
-      parts.push_back(runs_[run_].narrow(0, offset_, length));
-      places.push_back(window.narrow(0, filled, length));
-      filled += length;
-      offset_ += length;
-      if (offset_ == runs_[run_].numel()) {
+  /// Lists the copies of the next `length` bytes into `window`, or out of it.
+  void advance(void* window, std::int64_t length, bool pack, std::vector<kernels::Copy>& copies) {
+    for (std::int64_t filled = 0; filled < length && run_ < runs_.size();) {
+      const auto rest = runs_[run_].subspan(offset_);
+      const std::int64_t bytes = std::min(length - filled, std::ssize(rest));
+      std::byte* place = static_cast<std::byte*>(window) + filled;
+      copies.push_back({pack ? rest.data() : place, pack ? place : rest.data(), bytes});
+      filled += padded(bytes);
+      offset_ += bytes;
+      if (bytes == std::ssize(rest)) {
         ++run_;
         offset_ = 0;
       }
     }
-    if (!parts.empty()) at::_foreach_copy_(pack ? places : parts, pack ? parts : places);
+  }
+
+  void advance(const at::Tensor& window, bool pack) {
+    std::vector<kernels::Copy> copies;
+    advance(window.data_ptr(), window.numel(), pack, copies);
+    kernels::copy(copies, window.device());
   }
 
  private:
-  std::vector<at::Tensor> runs_;
+  const ByteRuns& runs_;
   std::int64_t size_ = 0;
   std::size_t run_ = 0;
-  std::int64_t offset_ = 0;
+  std::size_t offset_ = 0;
 };
 
 }  // namespace
@@ -56,12 +57,17 @@ class ByteCursor {
 void broadcast_tensors(const World& world, const std::vector<at::Tensor>& tensors, int root) {
   if (world.size() == 1) return;
   Channel& channel = WorldAccess::channel(world);
-  // Ranks may hold the same values with different strides.
+  // Ranks may hold the same values with different strides, and a buffer may be on the host.
   std::vector<at::Tensor> ordered;
-  ordered.reserve(tensors.size());
-  for (const auto& tensor : tensors) ordered.push_back(tensor.variable_data().contiguous());
+  ByteRuns runs;
+  for (const auto& tensor : tensors) {
+    const bool usable = tensor.is_contiguous() && tensor.device() == world.device();
+    const at::Tensor& dense = ordered.emplace_back(
+        usable ? tensor : tensor.variable_data().to(world.device()).contiguous());
+    runs.emplace_back(static_cast<std::byte*>(dense.data_ptr()), dense.nbytes());
+  }
 
-  ByteCursor cursor(ordered);
+  ByteCursor cursor(runs);
   for (std::int64_t done = 0; done < cursor.size(); done += kWindowBytes) {
     const at::Tensor window = at::empty({std::min(kWindowBytes, cursor.size() - done)},
                                         at::dtype(c10::kByte).device(world.device()));
@@ -70,11 +76,11 @@ void broadcast_tensors(const World& world, const std::vector<at::Tensor>& tensor
     if (world.rank() != root) cursor.advance(window, false);
   }
   for (std::size_t i = 0; i < tensors.size() && world.rank() != root; ++i) {
-    if (!tensors[i].is_contiguous()) tensors[i].variable_data().copy_(ordered[i]);
+    if (!ordered[i].is_same(tensors[i])) tensors[i].variable_data().copy_(ordered[i]);
   }
 }
 
-void exchange_pieces(const World& world, const std::vector<std::vector<at::Tensor>>& pieces) {
+void exchange_pieces(const World& world, const std::vector<ByteRuns>& pieces) {
   if (world.size() == 1) return;
   Channel& channel = WorldAccess::channel(world);
   std::vector<ByteCursor> cursors(pieces.begin(), pieces.end());
@@ -95,9 +101,12 @@ void exchange_pieces(const World& world, const std::vector<std::vector<at::Tenso
     const at::Tensor all = own.new_empty({world.size(), length});
     cursors[world.rank()].advance(own, true);
     channel.all_gather(all.view(-1), own);
+    std::vector<kernels::Copy> copies;
     for (int r = 0; r < world.size(); ++r) {
-      if (r != world.rank()) cursors[r].advance(all[r], false);
+      if (r == world.rank()) continue;
+      cursors[r].advance(all.data_ptr<std::uint8_t>() + r * length, length, false, copies);
     }
+    kernels::copy(copies, world.device());
   }
 }
 

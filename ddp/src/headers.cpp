@@ -2,7 +2,9 @@
 
 #include <ATen/ops/empty.h>
 #include <ATen/ops/zeros.h>
+#include <ATen/record_function.h>
 #include <lockstep/kernels/detail/hash.h>
+#include <lockstep/kernels/detail/operator_watch.h>
 #include <lockstep/kernels/detail/text.h>
 
 #include <algorithm>
@@ -65,6 +67,7 @@ Channel::Counts Channel::meet(const Call& call, const std::function<Counts()>& c
   require(!in_round, describe(call),
           " was called during a backward that is sending gradients; if your backward needs "
           "collectives, set the option overlap = false");
+  RECORD_USER_SCOPE(kCollective);
   while (true) {
     const Header sum = exchange(call, counts ? counts() : Counts{});
     if (sum.joined == size() || (sum.joined == 0 && sum.call.unanimous())) {

@@ -1,7 +1,6 @@
 #include "reducer.h"
 
-#include <c10/core/Event.h>
-#include <c10/core/impl/VirtualGuardImpl.h>
+#include <ATen/ops/empty.h>
 #include <lockstep/kernels/detail/tensors.h>
 #include <torch/csrc/autograd/graph_task.h>
 
@@ -20,12 +19,6 @@ namespace {
 double early_divisor(const at::Tensor& wire, int ranks) {
   const auto count = static_cast<unsigned>(ranks);
   return wire.scalar_type() == c10::kHalf ? std::bit_ceil(count) : count;
-}
-
-/// Keeps the allocator from reusing a tensor made on another stream while this one reads it.
-void use_on_this_stream(const at::Tensor& tensor) {
-  if (!tensor.is_cuda()) return;
-  tensor.record_stream(c10::impl::VirtualGuardImpl(c10::kCUDA).getStream(tensor.device()));
 }
 
 }  // namespace
@@ -57,7 +50,7 @@ void Reducer::plan() {
     const auto& first = store_.slot(bucket.slots.back());
     const auto& last = store_.slot(bucket.slots.front());
     bucket.values =
-        store_.buffer(first.buffer).slice(0, first.offset, last.offset + last.view.numel());
+        store_.buffers()[first.buffer].slice(0, first.offset, last.offset + last.view.numel());
   }
   order_.resize(buckets_.size());
   std::iota(order_.begin(), order_.end(), 0);
@@ -89,8 +82,6 @@ void Reducer::run(const std::function<void(BackwardListener&)>& backward) {
   clock_ = 0;
   begun_ = false;
   for (Bucket& bucket : buckets_) bucket.awaited = bucket.ready_at = 0;
-  streams_.clear();
-  note_stream();
 
   std::exception_ptr failure;
   if (backward) {
@@ -103,7 +94,7 @@ void Reducer::run(const std::function<void(BackwardListener&)>& backward) {
     channel_.in_round = false;
   }
   const c10::AutoGradMode no_grad(false);
-  while (sent_ < order_.size()) depart(buckets_[order_[sent_++]]);
+  while (sent_ < order_.size()) send(buckets_[order_[sent_++]]);
   close(failure);
 }
 
@@ -121,7 +112,6 @@ void Reducer::begin() {
 }
 
 void Reducer::arrived(std::size_t index) {
-  note_stream();
   if (!begun_) return;
   Arrivals& arrivals = arrivals_[index];
   Bucket& bucket = buckets_[arrivals.bucket];
@@ -134,23 +124,18 @@ void Reducer::send_ready() {
   const c10::AutoGradMode no_grad(false);
   while (sent_ < order_.size() && buckets_[order_[sent_]].awaited == 0) {
     // Counted only once it has left: if this throws, run() sends the bucket.
-    depart(buckets_[order_[sent_]]);
+    send(buckets_[order_[sent_]]);
     ++sent_;
   }
 }
 
-void Reducer::depart(Bucket& bucket) {
-  join_streams();
-  for (const std::size_t i : bucket.slots) store_.depart(i);
-  send(bucket);
-}
-
 void Reducer::send(Bucket& bucket) {
-  if (bucket.values.numel() == 0) return;
-  const auto own = bucket.values.scalar_type();
-  bucket.wire = bucket.values.to(own == c10::kDouble ? own : options_.wire_dtype.value_or(own));
-  bucket.wire.div_(early_divisor(bucket.wire, channel_.size()));
-  bucket.transfer = channel_.start_all_reduce(bucket.wire, ReduceOp::sum);
+  const at::Tensor& values = bucket.values;
+  const auto own = values.scalar_type();
+  const auto type = own == c10::kDouble ? own : options_.wire_dtype.value_or(own);
+  bucket.wire = type == own ? values : at::empty(values.sizes(), values.options().dtype(type));
+  store_.depart(bucket.slots, bucket.wire, early_divisor(bucket.wire, channel_.size()));
+  if (values.numel() > 0) bucket.transfer = channel_.start_all_reduce(bucket.wire, ReduceOp::sum);
 }
 
 void Reducer::receive(Bucket& bucket) {
@@ -161,7 +146,7 @@ void Reducer::receive(Bucket& bucket) {
     bucket.wire.mul_(divisor / channel_.size());
   }
   if (!bucket.wire.is_same(bucket.values)) {
-    use_on_this_stream(bucket.wire);
+    store_.streams().borrow(bucket.wire);
     bucket.values.copy_(bucket.wire);
   }
   bucket.wire.reset();
@@ -193,14 +178,8 @@ void Reducer::close(const std::exception_ptr& failure) {
   for (const std::size_t b : order_) receive(buckets_[b]);
   if (message[0] > 0) fail(failure);
 
-  join_streams();
   for (const std::size_t b : order_) {
-    if (at(late, b) == 0) continue;
-    for (const std::size_t i : buckets_[b].slots) {
-      if (store_.is_late(i)) use_on_this_stream(parameters_[i].tensor.grad());
-      store_.absorb_late(i);
-    }
-    send(buckets_[b]);
+    if (at(late, b) != 0) send(buckets_[b]);
   }
   for (const std::size_t b : order_) receive(buckets_[b]);
   store_.land([&](std::size_t i) { return at(present, i) > 0; });
@@ -219,27 +198,6 @@ void Reducer::fail(const std::exception_ptr& failure) {
   throw PeerError("backward threw on " + name_ranks(ranks) +
                       ", so this step's gradients were discarded on all ranks" + causes[ranks[0]],
                   ranks);
-}
-
-void Reducer::note_stream() {
-  if (!channel_.device().is_cuda()) return;
-  const auto stream = c10::impl::VirtualGuardImpl(c10::kCUDA).getStream(channel_.device());
-  if (std::find(streams_.begin(), streams_.end(), stream) == streams_.end()) {
-    streams_.push_back(stream);
-  }
-}
-
-/// NCCL orders a transfer after the current stream only, and a model may use several.
-void Reducer::join_streams() {
-  note_stream();
-  if (streams_.size() < 2) return;
-  const auto current = c10::impl::VirtualGuardImpl(c10::kCUDA).getStream(channel_.device());
-  for (const c10::Stream& stream : streams_) {
-    if (stream == current) continue;
-    c10::Event event(c10::kCUDA);
-    event.record(stream);
-    event.block(current);
-  }
 }
 
 }  // namespace lockstep::detail

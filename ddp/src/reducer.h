@@ -9,7 +9,6 @@
 // left. Those are added and sent again; averaging an average adds only rounding. So what a rank
 // expects is a guess that decides speed, and never the result.
 
-#include <c10/core/Stream.h>
 #include <lockstep/ddp/options.h>
 #include <lockstep/kernels/detail/gradient_store.h>
 
@@ -61,13 +60,10 @@ class Reducer : private BackwardListener {
   void begin() override;
   void arrived(std::size_t index) override;
   void send_ready();
-  void depart(Bucket& bucket);
   void send(Bucket& bucket);
   void receive(Bucket& bucket);
   void close(const std::exception_ptr& failure);
   [[noreturn]] void fail(const std::exception_ptr& failure);
-  void note_stream();
-  void join_streams();
 
   Channel& channel_;
   const ParameterSet& parameters_;
@@ -82,8 +78,6 @@ class Reducer : private BackwardListener {
   std::size_t sent_ = 0;
   std::int64_t clock_ = 0;
   bool begun_ = false;
-  /// The streams that this round's gradients were written on.
-  std::vector<c10::Stream> streams_;
 };
 
 }  // namespace lockstep::detail

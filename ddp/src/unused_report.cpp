@@ -1,6 +1,6 @@
 #include "unused_report.h"
 
-#include <lockstep/kernels/detail/passes.h>
+#include <lockstep/kernels/detail/host_reads.h>
 #include <lockstep/kernels/detail/text.h>
 
 namespace lockstep::detail {
@@ -9,22 +9,15 @@ void UnusedReport::observe() {
   if (remaining_ == 0) return;
   seen_.resize(parameters_.size(), Seen::nothing);
   std::vector<std::size_t> doubtful;
-  std::vector<kernels::Segment> segments;
+  std::vector<at::Tensor> gradients;
   for (const std::size_t i : store_.managed()) {
     if (!store_.slot(i).present || seen_[i] == Seen::values) continue;
-    const at::Tensor& gradient = store_.gradient(i);
-    const auto type = kernels::type_of(gradient.scalar_type());
     doubtful.push_back(i);
-    segments.push_back({.grad = gradient.data_ptr(),
-                        .size = gradient.numel(),
-                        .grad_type = type,
-                        .weight_type = type});
+    gradients.push_back(store_.gradient(i));
   }
-  if (!segments.empty()) {
-    const at::Tensor norms = kernels::Passes(parameters_.device()).norms(segments).cpu();
-    for (std::size_t k = 0; k < doubtful.size(); ++k) {
-      seen_[doubtful[k]] = norms.const_data_ptr<double>()[k] == 0 ? Seen::zeros : Seen::values;
-    }
+  const auto zeros = kernels::host_zeros(gradients);
+  for (std::size_t k = 0; k < doubtful.size(); ++k) {
+    seen_[doubtful[k]] = zeros[k] ? Seen::zeros : Seen::values;
   }
   if (--remaining_ == 0) report();
 }

@@ -17,6 +17,8 @@ class Backend {
   virtual void measure(const Plan& plan, const Decision& decision, Status* status) = 0;
   virtual void update(const Plan& plan, const Status* status, double clip_value) = 0;
   virtual void rescale(const Plan& plan, const Status* status, double clip_value) = 0;
+  virtual void blend(const Plan& plan, const Blend& how) = 0;
+  virtual void copy(const Plan& plan) = 0;
   /// These two write one value for each task.
   virtual void norms(const Plan& plan, double* out) = 0;
   virtual void checksums(const Plan& plan, std::uint64_t* out) = 0;

@@ -1,9 +1,11 @@
 #include <ATen/ops/empty.h>
+#include <ATen/record_function.h>
 #include <c10/core/InferenceMode.h>
 #include <c10/util/StringUtil.h>
 #include <lockstep/kernels/detail/passes.h>
 #include <lockstep/kernels/error.h>
 
+#include <algorithm>
 #include <vector>
 
 #include "backend.h"
@@ -65,24 +67,49 @@ const at::Tensor& Passes::status() const {
 }
 
 void Passes::measure(std::span<const Segment> segments, const Decision& decision) {
+  RECORD_USER_SCOPE("lockstep::measure");
   impl_->backend->measure(impl_->plan.for_reading(segments), decision, impl_->status_data());
 }
 
 void Passes::update(std::span<const Segment> segments, double clip_value) {
+  RECORD_USER_SCOPE("lockstep::update");
   impl_->backend->update(impl_->plan.for_update(segments), impl_->status_data(), clip_value);
 }
 
 void Passes::rescale(std::span<const Segment> segments, double clip_value) {
+  RECORD_USER_SCOPE("lockstep::rescale");
   impl_->backend->rescale(impl_->plan.for_rescale(segments), impl_->status_data(), clip_value);
 }
 
 at::Tensor Passes::norms(std::span<const Segment> segments) {
+  RECORD_USER_SCOPE("lockstep::norms");
   at::Tensor result = at::empty({std::ssize(segments)}, impl_->status.options());
   impl_->backend->norms(impl_->plan.for_reading(segments), result.data_ptr<double>());
   return result;
 }
 
+void blend(std::span<const Flow> flows, const Blend& how, c10::Device device) {
+  if (flows.empty()) return;
+  RECORD_USER_SCOPE("lockstep::blend");
+  backend_for(device)->blend(Plan().for_blend(flows), how);
+}
+
+void copy(std::span<const Copy> copies, c10::Device device) {
+  if (copies.empty()) return;
+  RECORD_USER_SCOPE("lockstep::copy");
+  backend_for(device)->copy(Plan().for_copy(copies));
+}
+
+std::size_t supported_targets() {
+  return supported_loops().size();
+}
+
+std::size_t preferred_target() {
+  return std::ranges::find(supported_loops(), &preferred_loops()) - supported_loops().begin();
+}
+
 at::Tensor checksums(std::span<const at::Tensor> tensors, c10::Device device) {
+  RECORD_USER_SCOPE("lockstep::checksums");
   at::Tensor result = at::empty({std::ssize(tensors)}, at::device(device).dtype(at::kLong));
   std::vector<std::span<std::byte>> buffers;
   buffers.reserve(tensors.size());

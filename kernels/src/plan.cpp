@@ -103,6 +103,38 @@ const Plan& Plan::for_rescale(std::span<const Segment> segments) {
   return *this;
 }
 
+const Plan& Plan::for_blend(std::span<const Flow> flows) {
+  clear();
+  tasks_.reserve(flows.size());
+  for (const Flow& flow : flows) {
+    Task& task = append({.grad = const_cast<void*>(flow.from),
+                         .weight = flow.to,
+                         .state = {const_cast<void*>(flow.onto)},
+                         .size = flow.size,
+                         .grad_type = flow.from != nullptr ? flow.from_type : flow.onto_type,
+                         .weight_type = flow.to_type},
+                        /*needs_source=*/false);
+    task.onto_type = flow.onto_type;
+    if (task.size == 0) continue;
+    require(flow.to != nullptr, "has no destination");
+    require(task.grad_type == flow.onto_type ||
+                (is_half_type(task.grad_type) && flow.onto_type == Type::f32),
+            "needs to be mixed in its source's type, or in fp32 for a half source");
+    require((flow.onto_type == Type::f64) == (flow.to_type == Type::f64),
+            "mixes fp64 with another type");
+  }
+  return *this;
+}
+
+const Plan& Plan::for_copy(std::span<const Copy> copies) {
+  clear();
+  for (const Copy& row : copies) {
+    append({.grad = const_cast<void*>(row.from), .weight = row.to, .size = row.bytes});
+    require(row.bytes == 0 || row.to != nullptr, "has no destination");
+  }
+  return *this;
+}
+
 const Plan& Plan::for_checksums(std::span<const std::span<std::byte>> buffers) {
   clear();
   for (const auto buffer : buffers) append({.grad = buffer.data(), .size = std::ssize(buffer)});
@@ -115,7 +147,7 @@ void Plan::clear() {
   elements_ = 0;
 }
 
-Task& Plan::append(const Segment& segment) {
+Task& Plan::append(const Segment& segment, bool needs_source) {
   Task& task = tasks_.emplace_back(Task{.grad = segment.grad,
                                         .weight = segment.weight,
                                         .master = segment.master,
@@ -127,9 +159,10 @@ Task& Plan::append(const Segment& segment) {
                                         .first_element = elements_,
                                         .grad_type = segment.grad_type,
                                         .weight_type = segment.weight_type,
+                                        .onto_type = segment.grad_type,
                                         .coefficients = {}});
   require(segment.size >= 0, "has a negative size");
-  require(segment.size == 0 || segment.grad != nullptr, "has no gradient");
+  require(segment.size == 0 || segment.grad != nullptr || !needs_source, "has no gradient");
   chunks_ += chunks_in(segment.size);
   elements_ += segment.size;
   return task;

@@ -17,6 +17,8 @@ class Plan {
   const Plan& for_reading(std::span<const Segment> segments);
   const Plan& for_update(std::span<const Segment> segments);
   const Plan& for_rescale(std::span<const Segment> segments);
+  const Plan& for_blend(std::span<const Flow> flows);
+  const Plan& for_copy(std::span<const Copy> copies);
   const Plan& for_checksums(std::span<const std::span<std::byte>> buffers);
 
   std::span<const Task> tasks() const { return tasks_; }
@@ -25,7 +27,7 @@ class Plan {
 
  private:
   void clear();
-  Task& append(const Segment& segment);
+  Task& append(const Segment& segment, bool needs_source = true);
   void require(bool condition, const char* fault) const;
 
   std::vector<Task> tasks_;

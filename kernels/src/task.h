@@ -2,7 +2,7 @@
 
 #include <cstdint>
 
-#include "math/update.h"
+#include "math/blend.h"
 
 namespace lockstep::kernels {
 
@@ -14,7 +14,8 @@ LOCKSTEP_INLINE std::int64_t chunks_in(std::int64_t elements) {
   return (elements + kChunkSize - 1) / kChunkSize;
 }
 
-/// A checked Segment, with its place among the others. A checksum's task counts bytes of `grad`.
+/// A checked Segment, with its place among the others. A Flow or a Copy goes from `grad` to
+/// `weight`, and a Flow's `onto` is `first`. A checksum and a Copy count bytes.
 struct Task {
   void* grad;
   void* weight;
@@ -27,6 +28,7 @@ struct Task {
   std::int64_t first_element;
   Type grad_type;
   Type weight_type;
+  Type onto_type;
   Coefficients<double> coefficients;
 };
 
@@ -67,6 +69,26 @@ LOCKSTEP_INLINE Operands<Weight, Grad> operands_of(const Task& task, double mult
           static_cast<T*>(task.second_peak),
           make_rescaling<T>(multiplier, clip_value),
           narrow<T>(task.coefficients)};
+}
+
+/// Calls `fn` with a Flow's Blending, unless its launch is skipped.
+template <class Fn>
+LOCKSTEP_INLINE void with_blending(const Task& task, const Blend& how, const Fn& fn) {
+  if (how.skip != nullptr && *how.skip != 0) return;
+  const void* kept = how.overwrite != nullptr && *how.overwrite != 0 ? nullptr : task.first;
+  with_types(task.grad_type, task.onto_type != task.grad_type, [&](auto from, auto onto) {
+    with_type(task.weight_type, [&](auto to) {
+      using From = std::decay_t<decltype(from)>;
+      using Onto = std::decay_t<decltype(onto)>;
+      using To = decltype(to);
+      if constexpr (std::is_same_v<Real<To>, Real<Onto>>) {
+        fn(Blending<From, Onto, To>{static_cast<const From*>(task.grad),
+                                    static_cast<const Onto*>(kept), static_cast<To*>(task.weight),
+                                    how.mix, static_cast<Real<To>>(how.rate),
+                                    static_cast<Real<To>>(how.divisor)});
+      }
+    });
+  });
 }
 
 }  // namespace lockstep::kernels

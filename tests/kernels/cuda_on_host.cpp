@@ -47,6 +47,18 @@ class CudaOnHost final : public Backend {
     });
   }
 
+  void blend(const Plan& plan, const Blend& how) override {
+    run_grid(plan, kBlockThreads, [&](const Task& task, Range range, auto /*block*/, int thread) {
+      blend_thread<Scalar>(task, range, thread, how);
+    });
+  }
+
+  void copy(const Plan& plan) override {
+    run_grid(plan, kBlockThreads, [](const Task& task, Range range, auto /*block*/, int thread) {
+      copy_thread(task, range, thread);
+    });
+  }
+
   void norms(const Plan& plan, double* out) override {
     const std::span norms(out, plan.tasks().size());
     std::ranges::fill(norms, 0);

@@ -106,6 +106,14 @@ void Engine::rescale(std::span<const Segment> segments, double clip_value) {
   backend_->rescale(plan_.for_rescale(segments), status_data(), clip_value);
 }
 
+void Engine::blend(std::span<const Flow> flows, const Blend& how) {
+  backend_->blend(plan_.for_blend(flows), how);
+}
+
+void Engine::copy(std::span<const Copy> copies) {
+  backend_->copy(plan_.for_copy(copies));
+}
+
 at::Tensor Engine::norms(std::span<const Segment> segments) {
   const auto result = at::full({std::ssize(segments)}, -1, status_.options());
   backend_->norms(plan_.for_reading(segments), result.data_ptr<double>());

@@ -50,6 +50,8 @@ class Engine {
   Status measure(std::span<const Segment> segments, const Decision& decision = {});
   void update(std::span<const Segment> segments, double clip_value = kInfinity);
   void rescale(std::span<const Segment> segments, double clip_value = kInfinity);
+  void blend(std::span<const Flow> flows, const Blend& how);
+  void copy(std::span<const Copy> copies);
   at::Tensor norms(std::span<const Segment> segments);
   at::Tensor checksums(const std::vector<at::Tensor>& tensors);
 

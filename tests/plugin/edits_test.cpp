@@ -1,5 +1,6 @@
 // What a host may do to gradients, weights and the model between Lockstep's calls.
 
+#include <torch/csrc/autograd/utils/lambda_post_hook.h>
 #include <torch/optim/rmsprop.h>
 
 #include "plugin/scenario.h"
@@ -109,6 +110,45 @@ RANKS_TEST(Edit, NoiseOnAZeroedGradientStaysInItsStep, .sizes = {2}) {
   const at::Tensor& bias = run.net.biases[2];
   run.plugin.backward(rank.number == 0 ? bias.sum() : run.net.biases[0].sum());
   EXPECT_TRUE(bias.grad().equal(at::full_like(bias, 0.5)));
+}
+
+RANKS_TEST(Edit, AHookSeesItsParametersWholeGradient, .sizes = {1, 2}) {
+  Edited run(rank);
+  Net reference;
+  const auto sums_seen = [&](Net& net, const std::function<void(const at::Tensor&)>& backward) {
+    std::vector<at::Tensor> seen;
+    const auto node = torch::autograd::impl::grad_accumulator(net.weights[1]);
+    node->add_post_hook(std::make_unique<torch::autograd::utils::LambdaPostHook>(
+        [&](const auto& outputs, const auto&) {
+          seen.push_back(net.weights[1].grad().clone());
+          return outputs;
+        }));
+    for (int part = 0; part < 3; ++part) backward(net.loss(batch(rank.number, 0, part)));
+    return joined(seen);
+  };
+  EXPECT_LE(relative_error(
+                sums_seen(run.net, [&](const auto& x) { run.plugin.backward(x, {.sync = false}); }),
+                sums_seen(reference, [](const auto& x) { x.backward(); })),
+            1e-6);
+}
+
+RANKS_TEST(Edit, APlainBackwardThatThrowsLeavesWhatStockLibTorchDoes, .sizes = {1}) {
+  for (const bool discard : {false, true}) {
+    Edited run(rank);
+    Net reference;
+    torch::optim::SGD stock(reference.parameters(), 1);
+    for (const auto& [net, optimizer] :
+         {std::pair{&run.net, &run.optimizer}, {&reference, &stock}}) {
+      const auto early =
+          during_backward(net->layer(0, batch(0, 0)), [] { throw std::range_error(""); });
+      EXPECT_ANY_THROW(net->loss({1, 2}, early).backward());
+      if (discard) optimizer->zero_grad();
+      net->loss({0, 1}, batch(0, 1)).backward();
+    }
+    run.plugin.step();
+    stock.step();
+    EXPECT_LE(relative_error(joined(run.net.parameters()), joined(reference.parameters())), 1e-6);
+  }
 }
 
 RANKS_TEST(Edit, SharpnessAwareSteps) {

@@ -73,6 +73,19 @@ class CpuBackend final : public Backend {
     });
   }
 
+  void blend(const Plan& plan, const Blend& how) override {
+    for_each_chunk(plan, [&](const Task& task, Range range, std::int64_t /*chunk*/) {
+      loops_.blend(task, range, how);
+    });
+  }
+
+  void copy(const Plan& plan) override {
+    for_each_chunk(plan, [](const Task& task, Range range, std::int64_t /*chunk*/) {
+      std::memcpy(static_cast<char*>(task.weight) + range.begin,
+                  static_cast<const char*>(task.grad) + range.begin, range.end - range.begin);
+    });
+  }
+
   void norms(const Plan& plan, double* out) override {
     measure_chunks(plan, Norm::l2);
     const FloatMode mode;

@@ -14,6 +14,7 @@ struct Loops {
   Partial (*measure)(const Task& task, Range range, Norm norm);
   void (*update)(const Task& task, Range range, double multiplier, double clip_value);
   void (*rescale)(const Task& task, Range range, double multiplier, double clip_value);
+  void (*blend)(const Task& task, Range range, const Blend& how);
   std::uint64_t (*checksum)(const Task& task, Range range);
 };
 

@@ -1,55 +1,18 @@
 #pragma once
 
 // The CPU's loops, written once. See Note [One source for all processors].
-//
-// A target gives the vector types Floats, Doubles, Bits and Words, all of one size, and:
-//   sqrt(Floats), sqrt(Doubles)                     correctly rounded
-//   low(Floats), high(Floats)                       half of the lanes, as Doubles
-//   load_half(const Half*), store_half(Half*, Floats), round(Half, Floats)
+
+#include <lockstep/kernels/detail/lanes/vector.h>
 
 #include "cpu/loops.h"
 
 namespace lockstep::kernels {
 
-/// Scalar's calls, on a target's vectors.
-template <class Target>
-struct Vector : Target {
-  template <class Stored>
-  static constexpr std::int64_t kWidth = sizeof(typename Target::Floats) / sizeof(Real<Stored>);
-
-  template <class Stored>
-  LOCKSTEP_INLINE static auto load(const Stored* from) {
-    if constexpr (kIsHalf<Stored>) {
-      return Target::load_half(from);
-    } else if constexpr (std::is_same_v<Stored, float>) {
-      return read<typename Target::Floats>(from);
-    } else {
-      return read<typename Target::Doubles>(from);
-    }
-  }
-
-  template <class Stored, class Value>
-  LOCKSTEP_INLINE static void store(Stored* to, Value value) {
-    if constexpr (kIsHalf<Stored>) {
-      Target::store_half(to, value);
-    } else {
-      memcpy(to, &value, sizeof value);
-    }
-  }
-
-  template <class Value>
-  LOCKSTEP_INLINE static Value read(const void* from) {
-    Value value;
-    memcpy(&value, from, sizeof value);
-    return value;
-  }
-};
-
 template <class Target>
 class VectorLoops {
  public:
   static constexpr Loops named(const char* name) {
-    return {name, &measure, &update, &rescale, &checksum};
+    return {name, &measure, &update, &rescale, &blend, &checksum};
   }
 
  private:
@@ -194,6 +157,22 @@ class VectorLoops {
       std::int64_t i = range.begin;
       for (; i + kWidth <= end; i += kWidth) Wide::store(to + i, rescaling(Wide::load(from + i)));
       for (; i < end; ++i) Scalar::store(to + i, rescaling(Scalar::load(from + i)));
+    });
+  }
+
+  template <class Lanes, class Operands>
+  LOCKSTEP_INLINE static void blend_at(const Operands& x, std::int64_t i) {
+    using Values = decltype(Lanes::load(x.to));
+    Lanes::store(x.to + i, x.apply(Lanes{}, x.from ? Lanes::load(x.from + i) : Values{},
+                                   x.onto ? Lanes::load(x.onto + i) : Values{}));
+  }
+
+  static void blend(const Task& task, Range range, const Blend& how) {
+    with_blending(task, how, [range](const auto x) {
+      constexpr std::int64_t kWidth = Wide::template kWidth<typename decltype(x)::Value>;
+      std::int64_t i = range.begin;
+      for (; i + kWidth <= range.end; i += kWidth) blend_at<Wide>(x, i);
+      for (; i < range.end; ++i) blend_at<Scalar>(x, i);
     });
   }
 

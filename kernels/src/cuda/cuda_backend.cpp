@@ -61,6 +61,8 @@ class CudaBackend final : public Backend {
   void rescale(const Plan& plan, const Status* status, double clip_value) override {
     submit(plan, launch_rescale, status, clip_value);
   }
+  void blend(const Plan& plan, const Blend& how) override { submit(plan, launch_blend, how); }
+  void copy(const Plan& plan) override { submit(plan, launch_copy); }
   void norms(const Plan& plan, double* out) override { submit(plan, launch_norms, out); }
   void checksums(const Plan& plan, std::uint64_t* out) override {
     submit(plan, launch_checksums, out);

@@ -1,5 +1,4 @@
-#include <cuda_fp16.h>
-#include <lockstep/kernels/error.h>
+#include <lockstep/kernels/detail/lanes/cuda.h>
 #include <thrust/binary_search.h>
 #include <thrust/execution_policy.h>
 #include <thrust/iterator/counting_iterator.h>
@@ -9,30 +8,12 @@
 #include <algorithm>
 #include <cub/block/block_reduce.cuh>
 #include <cub/device/device_segmented_reduce.cuh>
-#include <string>
 
 #include "cuda/launch.h"
 #include "cuda/threads.h"
 
 namespace lockstep::kernels {
 namespace {
-
-/// Scalar, with the device's own instructions for fp16.
-struct DeviceLanes : Scalar {
-  using Scalar::load;
-  using Scalar::round;
-  using Scalar::store;
-
-  LOCKSTEP_INLINE static float load(const Float16* from) {
-    return __half2float(__ushort_as_half(from->bits));
-  }
-  LOCKSTEP_INLINE static void store(Float16* to, float value) {
-    to->bits = __half_as_ushort(__float2half_rn(value));
-  }
-  LOCKSTEP_INLINE static float round(Float16 /*format*/, float value) {
-    return __half2float(__float2half_rn(value));
-  }
-};
 
 struct StartsAfter {
   LOCKSTEP_INLINE bool operator()(std::int64_t chunk, const Task& task) const {
@@ -85,6 +66,16 @@ __global__ void __launch_bounds__(kBlockThreads)
   rescale_thread<DeviceLanes>(task, range_of(task, blockIdx.x), threadIdx.x, *status, clip_value);
 }
 
+__global__ void __launch_bounds__(kBlockThreads) blend_kernel(Table table, Blend how) {
+  const Task& task = owner_of(table, blockIdx.x);
+  blend_thread<DeviceLanes>(task, range_of(task, blockIdx.x), threadIdx.x, how);
+}
+
+__global__ void __launch_bounds__(kBlockThreads) copy_kernel(Table table) {
+  const Task& task = owner_of(table, blockIdx.x);
+  copy_thread(task, range_of(task, blockIdx.x), threadIdx.x);
+}
+
 struct SumOfSquares {
   LOCKSTEP_INLINE double operator()(const Partial& partial) const { return partial.sum_of_squares; }
 };
@@ -113,14 +104,6 @@ struct FirstValue {
   }
 };
 
-void check(cudaError_t error, const char* what) {
-  if (error == cudaSuccess) return;
-  const bool lacks_image = error == cudaErrorNoKernelImageForDevice;
-  throw Error(std::string("[kernels] CUDA failed at ") + what + ": " + cudaGetErrorString(error) +
-              (lacks_image ? ". Add this GPU to CMAKE_CUDA_ARCHITECTURES and rebuild."
-                           : ". Earlier work may be the cause; CUDA_LAUNCH_BLOCKING=1 finds it."));
-}
-
 template <class T>
 T* allocate(const Queue& queue, std::int64_t count) {
   // Never null, which CUB would take for a request to size its storage.
@@ -133,7 +116,7 @@ void launch(const char* what, void (*kernel)(Parameters...), std::int64_t blocks
   if (blocks == 0) return;  // CUDA refuses an empty grid
   // The limit of 2^31 - 1 blocks is 3.5e13 elements.
   kernel<<<static_cast<unsigned>(blocks), kBlockThreads, 0, queue.stream>>>(arguments...);
-  check(cudaGetLastError(), what);
+  check_cuda(cudaGetLastError(), what);
 }
 
 const Partial* measure_chunks(const Queue& queue, Table table, Norm norm) {
@@ -148,9 +131,9 @@ void sum_by_task(const Queue& queue, Table table, Values values, std::int64_t pe
                                                       FirstValue{table, per_chunk});
   std::size_t bytes = 0;
   const auto sum = [&](void* storage) {
-    check(cub::DeviceSegmentedReduce::Sum(storage, bytes, values, out, table.task_count, starts,
-                                          starts + 1, queue.stream),
-          "a segmented sum");
+    check_cuda(cub::DeviceSegmentedReduce::Sum(storage, bytes, values, out, table.task_count,
+                                               starts, starts + 1, queue.stream),
+               "a segmented sum");
   };
   sum(nullptr);
   sum(allocate<std::byte>(queue, static_cast<std::int64_t>(bytes)));
@@ -169,6 +152,14 @@ void launch_update(const Queue& queue, Table table, const Status* status, double
 
 void launch_rescale(const Queue& queue, Table table, const Status* status, double clip_value) {
   launch("unscaling", rescale_kernel, table.chunks, queue, table, status, clip_value);
+}
+
+void launch_blend(const Queue& queue, Table table, const Blend& how) {
+  launch("a blend", blend_kernel, table.chunks, queue, table, how);
+}
+
+void launch_copy(const Queue& queue, Table table) {
+  launch("a copy", copy_kernel, table.chunks, queue, table);
 }
 
 void launch_norms(const Queue& queue, Table table, double* out) {

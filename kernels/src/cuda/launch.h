@@ -29,6 +29,8 @@ struct Queue {
 void launch_measure(const Queue& queue, Table table, const Decision& decision, Status* status);
 void launch_update(const Queue& queue, Table table, const Status* status, double clip_value);
 void launch_rescale(const Queue& queue, Table table, const Status* status, double clip_value);
+void launch_blend(const Queue& queue, Table table, const Blend& how);
+void launch_copy(const Queue& queue, Table table);
 void launch_norms(const Queue& queue, Table table, double* out);
 void launch_checksums(const Queue& queue, Table table, std::uint64_t* out);
 

@@ -184,6 +184,37 @@ LOCKSTEP_INLINE void rescale_thread(const Task& task, Range range, int thread, c
   });
 }
 
+template <class Lanes, class From, class Onto, class To>
+LOCKSTEP_INLINE void blend_thread_as(const Blending<From, Onto, To>& x, Range range, int thread) {
+  constexpr int kCount = kPackSize<Real<To>>;
+  const bool aligned = are_aligned<kCount>(x.from, x.onto, x.to);
+  for_each_pack<kCount>(range, thread, aligned, [&](auto access, std::int64_t i) {
+    Pack<From, kCount> fresh{};
+    Pack<Onto, kCount> old{};
+    Pack<To, kCount> result{};
+    if (x.from) fresh = access.load(x.from + i);
+    if (x.onto) old = access.load(x.onto + i);
+    for (int k = 0; k < kCount; ++k) {
+      Lanes::store(&result.items[k],
+                   x.apply(Lanes{}, Lanes::load(&fresh.items[k]), Lanes::load(&old.items[k])));
+    }
+    access.store(x.to + i, result);
+  });
+}
+
+template <class Lanes>
+LOCKSTEP_INLINE void blend_thread(const Task& task, Range range, int thread, const Blend& how) {
+  with_blending(task, how, [&](const auto& x) { blend_thread_as<Lanes>(x, range, thread); });
+}
+
+LOCKSTEP_INLINE void copy_thread(const Task& task, Range range, int thread) {
+  const auto* from = static_cast<const unsigned char*>(task.grad);
+  auto* to = static_cast<unsigned char*>(task.weight);
+  for_each_pack<16>(range, thread, are_aligned<16>(from, to), [&](auto access, std::int64_t i) {
+    access.store(to + i, access.load(from + i));
+  });
+}
+
 LOCKSTEP_INLINE std::uint64_t checksum_thread(const Task& task, Range range, int thread) {
   constexpr int kStride = 8 * kChecksumThreads;
   const auto* data = static_cast<const unsigned char*>(task.grad);

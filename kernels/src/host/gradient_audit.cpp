@@ -2,7 +2,7 @@
 
 #include <lockstep/kernels/detail/gradient_store.h>
 #include <lockstep/kernels/detail/hash.h>
-#include <lockstep/kernels/detail/host_checksums.h>
+#include <lockstep/kernels/detail/host_reads.h>
 #include <lockstep/kernels/detail/optimizer_options.h>
 #include <lockstep/kernels/detail/text.h>
 
@@ -93,6 +93,7 @@ void GradientStore::forget_changes() {
 
 void GradientStore::audit() {
   const c10::AutoGradMode no_grad(false);
+  end_plain_backward();
   audit_mirrors();
   audit_optimizers();
   audit_stateless_optimizers();
@@ -226,6 +227,8 @@ void GradientStore::audit_mirrors() {
 std::size_t GradientStore::audit_values(const std::vector<std::size_t>& kept) {
   const auto prints = fingerprints(kept, Part::gradient);
   std::size_t zeroed = 0;
+  std::vector<std::size_t> changed;
+  std::vector<at::Tensor> values;
   for (std::size_t k = 0; k < kept.size(); ++k) {
     Slot& slot = slots_[kept[k]];
     if (prints[k] == slot.print && slot.shown._version() == slot.version) {
@@ -235,7 +238,13 @@ std::size_t GradientStore::audit_values(const std::vector<std::size_t>& kept) {
     }
     slot.print = prints[k];
     slot.version = slot.shown._version();
-    if (!slot.view.any().item<bool>()) {
+    changed.push_back(kept[k]);
+    values.push_back(slot.view);
+  }
+  const auto zeros = kernels::host_zeros(values);
+  for (std::size_t k = 0; k < changed.size(); ++k) {
+    Slot& slot = slots_[changed[k]];
+    if (zeros[k]) {
       ++zeroed;
       slot.clean = true;
       note_change(slot, kZeroed);
@@ -243,14 +252,14 @@ std::size_t GradientStore::audit_values(const std::vector<std::size_t>& kept) {
     }
     slot.clean = false;
     if (options_.scaled || (slot.local && options_.ranks > 1)) {
-      complain(c10::str("the gradient of '", parameters_[kept[k]].name,
+      complain(c10::str("the gradient of '", parameters_[changed[k]].name,
                         "' was edited while it was ",
                         options_.scaled ? "still loss-scaled" : "not yet averaged over ranks",
                         "; call finalize_gradients() before clip_grad_norm_ or any other edit, or "
                         "clip with the max_grad_norm option"));
     }
     edited_ = true;
-    note_change(slot, kFirstEdit + static_cast<std::int64_t>(prints[k] >> 2));
+    note_change(slot, kFirstEdit + static_cast<std::int64_t>(slot.print >> 2));
   }
   return zeroed;
 }
@@ -277,6 +286,7 @@ void GradientStore::audit_assigned() {
     }
   }
   if (assigned.empty()) return;
+  gather();
   show_all();
   seal(assigned);
   // Beside a counted backward it is one more term of that loss.

@@ -6,6 +6,7 @@
 #include <lockstep/kernels/detail/gradient_store.h>
 #include <lockstep/kernels/detail/tensors.h>
 #include <lockstep/kernels/detail/text.h>
+#include <torch/csrc/autograd/engine.h>
 #include <torch/csrc/autograd/function_hook.h>
 #include <torch/csrc/autograd/graph_task.h>
 
@@ -46,6 +47,7 @@ class GradientStore::PostHook : public autograd::PostAccumulateGradHook {
     store_.after_gradient(index_);
   }
 
+  bool has_host() const { return host_ != nullptr; }
   std::unique_ptr<PostAccumulateGradHook> release_host() { return std::move(host_); }
 
   static PostHook* of(const at::Tensor& tensor) {
@@ -67,7 +69,10 @@ class GradientStore::PostHook : public autograd::PostAccumulateGradHook {
 };
 
 GradientStore::GradientStore(ParameterSet& parameters, StoreOptions options)
-    : parameters_(parameters), options_(std::move(options)), owner_(std::make_shared<Owner>()) {
+    : parameters_(parameters),
+      options_(std::move(options)),
+      streams_(parameters.device()),
+      owner_(std::make_shared<Owner>()) {
   require(options_.accumulation_steps >= 1, "accumulation_steps is ", options_.accumulation_steps,
           "; it must be 1 or more");
   for (const auto& parameter : parameters_.parameters()) {
@@ -116,13 +121,38 @@ void GradientStore::unhook(std::size_t index) {
   }
 }
 
+bool GradientStore::has_host_hook(std::size_t index) const {
+  const at::Tensor& tensor = parameters_[index].tensor;
+  if (!slots_[index].pre_hook) return false;
+  const PostHook* ours = PostHook::of(tensor);
+  const auto& before = autograd::impl::get_autograd_meta(tensor)->cpp_hooks_list_;
+  const auto node = autograd::impl::try_get_grad_accumulator(tensor);
+  return ours == nullptr || ours->has_host() || !before ||
+         std::ranges::count_if(*before, [](const auto& hook) { return hook != nullptr; }) > 1 ||
+         (node && !(node->pre_hooks().empty() && node->post_hooks().empty()));
+}
+
 bool GradientStore::in_foreign_backward() const {
   return !in_backward_ &&
          dynamic_cast<Owner*>(c10::ThreadLocalDebugInfo::get(owner_kind())) != nullptr;
 }
 
 void GradientStore::before_gradient(std::size_t index) {
-  if (in_backward_) return;
+  if (recording_ != nullptr) return;
+  const Slot& slot = slots_[index];
+  if (slot.held.defined()) gather();
+  if (in_backward_) {
+    if (!slot.shown.defined()) return;
+    // Hidden, the sum is left to one launch for many slots. A host's hook may want to see it, and
+    // create_graph needs its history.
+    if (!c10::GradMode::is_enabled() && grad_of(index).is_same(slot.view) &&
+        !has_host_hook(index)) {
+      hide(index);
+    } else {
+      streams_.join();
+    }
+    return;
+  }
   // Also runs for autograd::grad, so it changes nothing that the host could notice.
   if (const int task = autograd::get_current_graph_task_id(); task > last_task_) {
     last_task_ = task;
@@ -142,7 +172,9 @@ void GradientStore::before_gradient(std::size_t index) {
 void GradientStore::after_gradient(std::size_t index) {
   Slot& slot = slots_[index];
   at::Tensor& grad = grad_of(index);
+  if (recording_ != nullptr) return record_gradient(index);
   if (in_backward_) {
+    streams_.note();
     if (watching_ && first_non_finite_.empty() && grad.defined() && !all_finite(grad)) {
       first_non_finite_ = c10::str("the loss was finite, and the first non-finite gradient was '",
                                    parameters_[index].name, "'");
@@ -151,6 +183,7 @@ void GradientStore::after_gradient(std::size_t index) {
     if (owner_->empty && !slot.present && grad.defined() && all_zero(grad)) grad.reset();
     if (grad.defined() && !slot.in_flight) take(index);
     if (listener_ != nullptr) listener_->arrived(index);
+    gather_if_full();
     return;
   }
   if (in_foreign_backward()) {
@@ -161,7 +194,10 @@ void GradientStore::after_gradient(std::size_t index) {
     show(index, slot.stashed ? gradient(index) : at::Tensor());
     return;
   }
-  if (!grad.defined()) return;
+  if (grad.defined()) after_plain_gradient(index);
+}
+
+void GradientStore::after_plain_gradient(std::size_t index) {
   if (options_.scaled || final_) {
     const bool was_final = final_;
     clear();
@@ -173,27 +209,18 @@ void GradientStore::after_gradient(std::size_t index) {
   take(index);
   if (!visible_) show_all();
   count_backward(std::nullopt);
-  seal({index});
+  if (unsealed_.empty()) {
+    autograd::Engine::get_default_engine().queue_callback([this] { end_plain_backward(); });
+  }
+  unsealed_.push_back(index);
+  gather_if_full();
 }
 
-/// Moves what autograd or the host left in `.grad` into the slot.
-void GradientStore::take(std::size_t index) {
-  Slot& slot = slots_[index];
-  const at::Tensor grad = grad_of(index);
-  if (!grad.is_same(slot.view)) {
-    const c10::AutoGradMode no_grad(false);
-    const at::Tensor dense = grad.is_sparse() ? grad.to_dense() : grad;
-    // A shown slot was already added in by autograd.
-    if (slot.present && !slot.shown.defined()) {
-      slot.view.add_(dense);
-    } else {
-      slot.view.copy_(dense);
-    }
-  }
-  // After create_graph the host may differentiate `.grad`, so it keeps its history.
-  show(index, grad.requires_grad() && (!slot.present || slot.shown.defined()) ? grad : slot.view);
-  slot.present = slot.local = true;
-  slot.clean = false;
+/// Autograd skips the callback if backward throws, so audit() calls this too.
+void GradientStore::end_plain_backward() {
+  gather();
+  std::erase_if(unsealed_, [&](std::size_t i) { return !slots_[i].shown.defined(); });
+  seal(std::exchange(unsealed_, {}));
 }
 
 void GradientStore::count_backward(std::optional<std::int64_t> samples) {
@@ -211,6 +238,15 @@ void GradientStore::backward(const BackwardPass& pass, BackwardListener* listene
           "backward is a plain one");
   require(!final_, "backward was called after finalize_gradients(); call step() first");
   require(samples.value_or(0) >= 0, "samples is ", samples.value_or(0), "; it must be 0 or more");
+  streams_.clear();
+  streams_.note();
+  if (pass.replay) {
+    show_all();
+    count_backward(samples);
+    replay(pass);
+    if (listener == nullptr) seal_all();
+    return;
+  }
   const bool differentiable = loss.defined() && loss.requires_grad();
   require(differentiable || samples == 0,
           "the loss does not depend on any trainable parameter; look for a NoGradGuard or a "
@@ -239,7 +275,11 @@ void GradientStore::backward(const BackwardPass& pass, BackwardListener* listene
     const at::Tensor& grad = grad_of(i);
     if (!slots_[i].in_flight && grad.defined() && !grad.is_same(slots_[i].shown)) take(i);
   }
-  if (listener == nullptr) seal_all();
+  if (listener != nullptr) return;
+  gather();
+  // Those that were hidden for a gradient that did not come.
+  show_all();
+  seal_all();
 }
 
 void GradientStore::run_pass(const BackwardPass& pass) {

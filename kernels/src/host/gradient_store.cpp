@@ -148,7 +148,7 @@ void GradientStore::set_mirror(std::size_t index, const at::Tensor& master) {
 void GradientStore::show(std::size_t index, const at::Tensor& tensor) {
   Slot& slot = slots_[index];
   slot.shown = tensor;
-  slot.stashed = false;
+  slot.stashed = slot.borrowed = false;
   grad_of(index) = slot.shown;
   if (slot.mirror.defined()) slot.mirror.mutable_grad() = slot.shown;
 }
@@ -173,6 +173,7 @@ void GradientStore::drop(std::size_t index) {
   Slot& slot = slots_[index];
   const bool had_values = slot.present && !slot.in_flight;
   slot.present = slot.local = slot.shared = slot.in_flight = false;
+  release(index);
   hide(index);
   if (!had_values) return;
   const bool twin = !slot.wide.is_same(slot.view);
@@ -184,24 +185,8 @@ void GradientStore::drop(std::size_t index) {
   }
 }
 
-void GradientStore::depart(std::size_t index) {
-  Slot& slot = slots_[index];
-  // A gradient that came without our hook, because the host replaced that hook.
-  if (grad_of(index).defined() && !grad_of(index).is_same(slot.shown)) take(index);
-  if (!slot.present && !slot.clean) slot.view.zero_();
-  hide(index);
-  slot.in_flight = true;
-  slot.clean = false;
-}
-
 bool GradientStore::is_late(std::size_t index) const {
   return slots_[index].in_flight && grad_of(index).defined();
-}
-
-void GradientStore::absorb_late(std::size_t index) {
-  if (!is_late(index)) return;
-  slots_[index].view.add_(grad_of(index).detach());
-  grad_of(index).reset();
 }
 
 void GradientStore::land(const std::function<bool(std::size_t)>& present) {
@@ -211,6 +196,7 @@ void GradientStore::land(const std::function<bool(std::size_t)>& present) {
     slot.clean = !slot.present;
     slot.local = slot.in_flight = false;
   }
+  held_.clear();
   if (visible_) show_all();
 }
 
@@ -299,6 +285,9 @@ void GradientStore::clear() {
       slots_[i].leftover = grad_of(i);
     }
   }
+  held_.clear();
+  unsealed_.clear();
+  streams_.clear();
   forget_changes();
   tally_ = {};
   micro_batch_ = rewrites_ = 0;

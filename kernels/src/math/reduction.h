@@ -2,7 +2,7 @@
 
 // Pass 1's arithmetic, and the checksum's. See Note [One source for all processors].
 
-#include "math/formats.h"
+#include <lockstep/kernels/detail/lanes/formats.h>
 
 namespace lockstep::kernels {
 

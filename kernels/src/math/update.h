@@ -2,7 +2,7 @@
 
 // Pass 2's arithmetic. See Note [One source for all processors].
 
-#include "math/formats.h"
+#include <lockstep/kernels/detail/lanes/formats.h>
 
 namespace lockstep::kernels {
 

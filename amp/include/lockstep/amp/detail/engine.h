@@ -2,6 +2,7 @@
 
 #include <lockstep/amp/amp.h>
 #include <lockstep/amp/detail/config.h>
+#include <lockstep/kernels/detail/tensors.h>
 
 #include <functional>
 #include <memory>
@@ -16,8 +17,8 @@ struct Shards {
   /// How masters and moments are divided.
   int rank = 0;
   int count = 1;
-  /// Collective. `pieces[r]` are 1-D tensors whose values rank r holds; fills in the others'.
-  std::function<void(const std::vector<std::vector<at::Tensor>>&)> exchange{};
+  /// Collective. `pieces[r]` is memory whose values rank r holds; fills in the others'.
+  std::function<void(const std::vector<lockstep::detail::ByteRuns>&)> exchange{};
   /// Collective. Makes the results of an unfused optimizer the same on all ranks.
   std::function<void(const std::vector<at::Tensor>&)> align{};
 };
@@ -52,6 +53,8 @@ class Engine {
   StepResult accumulating(std::int64_t number) const;
   /// Waits for the last step's result and books it. Returns it the first time only.
   std::optional<StepResult> settle();
+  /// While that result has not been booked, its overflow flag on the device; else null.
+  const double* unsettled_overflow() const;
   /// Whether one more overflow would reach max_consecutive_skips.
   bool at_skip_limit() const;
   /// Throws TrainingError. `findings` are the ranks' GradientStore::first_non_finite().

@@ -4,6 +4,7 @@
 // in windows of bounded size.
 
 #include <lockstep/ddp/world.h>
+#include <lockstep/kernels/detail/tensors.h>
 
 #include <vector>
 
@@ -12,9 +13,9 @@ namespace lockstep::detail {
 /// Overwrites each tensor with the root's. Bumps no version counter.
 void broadcast_tensors(const World& world, const std::vector<at::Tensor>& tensors, int root);
 
-/// `pieces[r]` lists contiguous 1-D tensors on the world's device whose values rank r holds. Fills
+/// `pieces[r]` lists memory on the world's device whose values rank r holds. Fills
 /// in the other ranks' pieces.
-void exchange_pieces(const World& world, const std::vector<std::vector<at::Tensor>>& pieces);
+void exchange_pieces(const World& world, const std::vector<ByteRuns>& pieces);
 
 /// A header and nothing else, for a call that the plugin makes.
 void agree(const World& world, const std::string& what, const CallSite& site);

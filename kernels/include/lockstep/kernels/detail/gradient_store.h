@@ -11,10 +11,16 @@
 //    of its loop loses nothing;
 //  - on a rank that only served others' rounds, whose host has no gradient of its own to discard.
 //
+// A backward does not copy each gradient as it comes. The slot holds autograd's tensor, and shows
+// that, until its bucket leaves, until too many bytes are held, or until the backward ends. One
+// launch then gathers all that are held.
+//
 // The host may discard, zero, edit or replace a shown `.grad` without telling us. audit() finds out
 // before each backward and each step, from the tensor's identity, its version and a fingerprint.
 
 #include <lockstep/kernels/detail/parameter_set.h>
+#include <lockstep/kernels/detail/segment.h>
+#include <lockstep/kernels/detail/stream_set.h>
 #include <lockstep/kernels/scope.h>
 
 #include <cstdint>
@@ -40,6 +46,8 @@ struct StoreOptions {
   /// Half parameters get fp32 slots.
   bool widen = false;
   Log log{};
+  /// Half as much again may be held, so that a bucket seldom has to be gathered in two launches.
+  std::int64_t bucket_bytes = std::int64_t{25} << 20;
 };
 
 /// What the backward calls of a step add up to.
@@ -61,6 +69,9 @@ struct BackwardPass {
   std::function<void(const at::Tensor&)> run{};
   /// Runs backward even for no sample, because other ranks' backward passes wait for this one.
   bool always_run = false;
+  /// Takes the place of `loss` and `run`. It writes slots as record() does, with the loss times
+  /// `weight`, and returns which.
+  std::function<std::vector<std::size_t>(double weight, bool overwrite)> replay{};
 };
 
 /// Follows a backward, from autograd's thread.
@@ -90,6 +101,13 @@ class GradientStore {
     at::Tensor mirror;
     /// While not managed: the `.grad` that earlier steps left behind, which nobody clears.
     at::Tensor leftover;
+    /// A gradient that is yet to be gathered, in the slot's memory order, and the memory it pins.
+    at::Tensor held;
+    std::int64_t held_bytes = 0;
+    /// It is added to the slot's values.
+    bool adds = false;
+    /// `shown` stands in for `view` until then.
+    bool borrowed = false;
     c10::ScalarType dtype{};
     bool present = false;
     /// Holds a contribution that no round has averaged, and one that a round has.
@@ -121,7 +139,7 @@ class GradientStore {
   /// In ascending order.
   const std::vector<std::size_t>& managed() const { return managed_; }
   const Slot& slot(std::size_t index) const { return slots_[index]; }
-  const at::Tensor& buffer(int index) const { return buffers_[index]; }
+  const std::vector<at::Tensor>& buffers() const { return buffers_; }
   std::uint64_t layout_hash() const { return layout_hash_; }
   void set_mirror(std::size_t index, const at::Tensor& master);
 
@@ -136,17 +154,28 @@ class GradientStore {
   void set_reference(double reference) { reference_ = reference; }
   /// While on, backward notes whether the loss and each gradient are finite, at a cost.
   void watch(bool on) { watching_ = on; }
+  bool watching() const { return watching_; }
   /// What that found in this step, or nothing.
   const std::string& first_non_finite() const { return first_non_finite_; }
 
+  // Capture.
+
+  /// Runs backward on `root` so that its launches can be repeated: they add to the slots, or
+  /// overwrite them while that flag on the device is set. Returns those slots, and changes no
+  /// state.
+  std::vector<std::size_t> record(const at::Tensor& root, const double* overwrite);
+  /// Whether the host has an autograd hook on a managed parameter.
+  bool has_host_hook(std::size_t index) const;
+
   // Rounds.
 
-  /// Readies a slot for sending: hidden, and zero if it has no gradient.
-  void depart(std::size_t index);
+  /// Hides a run of slots, last first, and in one launch writes their gradients over `divisor` to
+  /// `wire`, which is their part of the buffer or has its length. Slots that have been sent before
+  /// take in their late gradients.
+  void depart(const std::vector<std::size_t>& run, const at::Tensor& wire, double divisor);
   /// Whether a gradient came after the slot departed.
   bool is_late(std::size_t index) const;
-  /// Adds that gradient to the slot, whose transfer has ended.
-  void absorb_late(std::size_t index);
+  StreamSet& streams() { return streams_; }
   /// Ends a round, after which exactly the parameters in `present` have gradients.
   void land(const std::function<bool(std::size_t)>& present);
   /// Follows the other ranks in dropping or zeroing an averaged gradient.
@@ -201,6 +230,7 @@ class GradientStore {
  private:
   class PostHook;
   struct Owner;
+  struct Recording;
 
   at::Tensor& grad_of(std::size_t index) const;
   void check_parameter(std::size_t index);
@@ -215,9 +245,20 @@ class GradientStore {
   bool in_foreign_backward() const;
   void before_gradient(std::size_t index);
   void after_gradient(std::size_t index);
-  void take(std::size_t index);
+  void after_plain_gradient(std::size_t index);
+  void end_plain_backward();
+  void replay(const BackwardPass& pass);
   void count_backward(std::optional<std::int64_t> samples);
   void run_pass(const BackwardPass& pass);
+
+  void take(std::size_t index);
+  void hold(std::size_t index, const at::Tensor& grad, bool adds);
+  at::Tensor release(std::size_t index);
+  kernels::Flow flow_into(const Slot& slot, bool keeps) const;
+  void gather(const double* overwrite = nullptr);
+  void gather_if_full(const double* overwrite = nullptr);
+  void record_gradient(std::size_t index);
+  void zero_absent();
 
   enum class Part : std::uint8_t { gradient, weight };
   std::vector<std::uint64_t> fingerprints(const std::vector<std::size_t>& indices, Part part) const;
@@ -241,6 +282,14 @@ class GradientStore {
   std::vector<at::Tensor> buffers_;
   std::uint64_t layout_hash_ = 0;
   bool has_wide_ = false;
+
+  /// May list a slot twice, or one that has let go.
+  std::vector<std::size_t> held_;
+  std::int64_t held_bytes_ = 0;
+  StreamSet streams_;
+  /// What a plain backward has reached since it was last sealed.
+  std::vector<std::size_t> unsealed_;
+  Recording* recording_ = nullptr;
 
   std::shared_ptr<Owner> owner_;
   BackwardListener* listener_ = nullptr;

@@ -44,6 +44,7 @@ class ParameterSet {
   const NamedTensor& operator[](std::size_t index) const { return parameters_[index]; }
   const std::vector<NamedTensor>& parameters() const { return parameters_; }
   const std::vector<NamedTensor>& buffers() const { return buffers_; }
+  const Models& models() const { return models_; }
   const Optimizers& optimizers() const { return optimizers_; }
   c10::Device device() const { return parameters_.front().tensor.device(); }
   /// Covers which parameter is in which group.

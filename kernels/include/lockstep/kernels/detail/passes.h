@@ -45,6 +45,15 @@ class Passes {
   std::unique_ptr<Impl> impl_;
 };
 
+/// Each of these is one launch, however long its table. Rows write to different memory.
+void blend(std::span<const Flow> flows, const Blend& how, c10::Device device);
+void copy(std::span<const Copy> copies, c10::Device device);
+
+/// The CPU's targets are baseline, AVX2 and AVX-512. This processor runs so many of them, and the
+/// kernels use the one with this number.
+std::size_t supported_targets();
+std::size_t preferred_target();
+
 /// One int64 for each tensor, on their device, that depends on the bytes and their positions.
 /// Tensors are non-overlapping and dense, and of any dtype.
 at::Tensor checksums(std::span<const at::Tensor> tensors, c10::Device device);

@@ -43,6 +43,45 @@ struct Segment {
   Hyper hyper{};
 };
 
+/// A run of elements for blend(): to = mix(onto, from) / divisor. `to` may be `onto`.
+struct Flow {
+  /// One of these two may be missing. With neither, `to` is zeroed.
+  const void* from = nullptr;
+  const void* onto = nullptr;
+  void* to = nullptr;
+  std::int64_t size = 0;
+  /// That of `onto`, or a half type if that is fp32.
+  Type from_type = Type::f32;
+  /// The mix is rounded to this, so storing it on the way would change no bit.
+  Type onto_type = Type::f32;
+  /// fp64 exactly when the others are.
+  Type to_type = Type::f32;
+};
+
+enum class Mix : std::uint8_t {
+  add,
+  /// onto + rate * (from - onto)
+  average,
+  /// The master `onto`, unless the host has written to the half weight `from`.
+  reconcile
+};
+
+struct Blend {
+  Mix mix = Mix::add;
+  double rate = 0;
+  double divisor = 1;
+  /// Optional flags on the device. While one is not 0, nothing is done, or `onto` is passed over.
+  const double* skip = nullptr;
+  const double* overwrite = nullptr;
+};
+
+/// Bytes for copy(). The two runs do not overlap.
+struct Copy {
+  const void* from = nullptr;
+  void* to = nullptr;
+  std::int64_t bytes = 0;
+};
+
 /// How the loss scale moves, as in torch.amp.GradScaler but within bounds.
 struct ScalerPolicy {
   bool dynamic = false;

@@ -5,7 +5,12 @@
 #include <ATen/core/Tensor.h>
 #include <ATen/ops/empty_strided.h>
 
+#include <span>
+#include <vector>
+
 namespace lockstep::detail {
+
+using ByteRuns = std::vector<std::span<std::byte>>;
 
 inline bool is_half(c10::ScalarType dtype) {
   return dtype == c10::kHalf || dtype == c10::kBFloat16;

@@ -3,10 +3,11 @@
 // The stored types and their conversions.
 //
 // Note [One source for all processors]
-// The headers in this folder are compiled as scalars for CUDA and as vectors for each CPU target.
-// They are C++17, use only correctly rounded operations and are built without contraction, so
-// every form gives the same bits. Each function is either always inlined or a template on the
-// target's private type: the linker can never hand one target's instructions to another.
+// Arithmetic is written once over "lanes", and compiled as scalars for CUDA and as vectors for each
+// CPU target. It is C++17. That of the passes, in src/math, uses only correctly rounded operations
+// and is built without contraction, so every form gives the same bits. Each function is either
+// always inlined or a template on the target's type: the linker can never hand one target's
+// instructions to another.
 
 #include <lockstep/kernels/detail/segment.h>
 

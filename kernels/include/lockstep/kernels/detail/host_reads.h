@@ -1,0 +1,40 @@
+#pragma once
+
+#include <lockstep/kernels/detail/host_copy.h>
+#include <lockstep/kernels/detail/passes.h>
+
+#include <cstdint>
+#include <vector>
+
+namespace lockstep::kernels {
+
+/// checksums() of tensors with any strides, on the host. Waits for the device unless there are
+/// none.
+inline std::vector<std::int64_t> host_checksums(std::vector<at::Tensor> tensors,
+                                                c10::Device device) {
+  if (tensors.empty()) return {};
+  for (at::Tensor& tensor : tensors) {
+    if (!tensor.is_non_overlapping_and_dense()) tensor = tensor.detach().contiguous();
+  }
+  const at::Tensor sums = detail::HostCopy(checksums(tensors, device)).get();
+  return {sums.const_data_ptr<std::int64_t>(), sums.const_data_ptr<std::int64_t>() + sums.numel()};
+}
+
+/// Whether each of these dense gradients is all zeros. Waits for the device once, unless there are
+/// none.
+inline std::vector<bool> host_zeros(const std::vector<at::Tensor>& gradients) {
+  if (gradients.empty()) return {};
+  std::vector<Segment> table;
+  table.reserve(gradients.size());
+  for (const at::Tensor& gradient : gradients) {
+    table.push_back({.grad = gradient.data_ptr(),
+                     .size = gradient.numel(),
+                     .grad_type = type_of(gradient.scalar_type())});
+  }
+  const at::Tensor norms = detail::HostCopy(Passes(gradients[0].device()).norms(table)).get();
+  std::vector<bool> zeros(gradients.size());
+  for (std::size_t k = 0; k < zeros.size(); ++k) zeros[k] = norms.const_data_ptr<double>()[k] == 0;
+  return zeros;
+}
+
+}  // namespace lockstep::kernels
