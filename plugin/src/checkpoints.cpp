@@ -86,6 +86,7 @@ void Plugin::Impl::check_state(const StateDict& state) {
 }
 
 void Plugin::Impl::load_state(const StateDict& state) {
+  ++loads;
   engine.load_state(state);
   replica.set_steps(amp::detail::stored_steps(state));
   if (const auto found = state.tensors.find("ddp/schedules"); found != state.tensors.end()) {
@@ -263,6 +264,7 @@ void Plugin::load_weights(const fs::path& path, const CallSite& site) {
   const auto problem = attempt(
       self.world, "checking weights", true, [&] { self.engine.check_weights(state); }, site);
   if (problem) throw CheckpointError(path.string() + " cannot be loaded: " + *problem);
+  ++self.loads;
   self.engine.load_weights(state);
 }
 

@@ -30,6 +30,13 @@ std::vector<std::string> settings_of(const amp::detail::Config& config, bool sha
   return lines;
 }
 
+detail::StoreOptions store_options(const amp::detail::Config& config, const World& world,
+                                   const PluginOptions& options) {
+  auto result = config.store_options(world.size());
+  result.bucket_bytes = options.distributed.bucket_bytes;
+  return result;
+}
+
 amp::detail::Shards shards_of(const World& world, bool sharded, detail::Replica& replica) {
   return {.rank = sharded ? world.rank() : 0,
           .count = sharded ? world.size() : 1,
@@ -45,7 +52,7 @@ Plugin::Impl::Impl(const World& of_world, const Models& models, const Optimizers
       sharded(options.shard_optimizer),
       parameters(models, optimizers),
       config(amp_options(world, options), parameters, sharded),
-      store(parameters, config.store_options(world.size())),
+      store(parameters, store_options(config, world, options)),
       replica(world, parameters, store,
               {.options = options.distributed,
                .settings = settings_of(config, sharded),
@@ -66,6 +73,14 @@ void Plugin::Impl::synchronize() {
   }
 }
 
+bool Plugin::Impl::has_prompt_hook() const {
+  bool found = false;
+  for (const auto* list : {&on_update, &on_overflow}) {
+    list->for_each([&](const ResultHook& hook) { found = found || hook.timing == Timing::prompt; });
+  }
+  return found;
+}
+
 void Plugin::Impl::finalize(const CallSite& site) {
   share_options();
   engine.finalize(replica.finalize(site));
@@ -74,6 +89,10 @@ void Plugin::Impl::finalize(const CallSite& site) {
 
 StepResult Plugin::Impl::step(const CallSite& site) {
   synchronize();
+  if (!before_step.empty()) {
+    before_step.run();
+    share_options();
+  }
   double factor = replica.begin_step(site);
   const bool last_chance = engine.at_skip_limit();
   const std::string finding = store.first_non_finite();
@@ -90,7 +109,8 @@ StepResult Plugin::Impl::step(const CallSite& site) {
     }
     return engine.step(factor, replica.steps() + 1);
   }();
-  if (last_chance || !config.deferred) synchronize();
+  result_is_late = config.deferred && !last_chance;
+  if (!result_is_late) synchronize();
   share_options();
   on_step.run(result);
   if (last_chance && result.overflowed()) {
@@ -120,7 +140,7 @@ Plugin::PrecisionScope::PrecisionScope(Plugin& plugin) : plugin_(plugin) {
   Impl& self = plugin.impl();
   detail::check_world(self.world);
   // A hook may write to the weights, as it could on the CPU.
-  if (!self.on_update.empty() || !self.on_overflow.empty()) self.synchronize();
+  if (self.has_prompt_hook()) self.synchronize();
   self.before_forward.run();
   self.engine.before_forward();
   autocast_.emplace(self.parameters.device().type(), self.config.autocast);

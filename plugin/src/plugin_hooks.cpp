@@ -44,19 +44,23 @@ HookHandle Plugin::after_forward(std::function<void()> hook) {
   return add_hook(impl().after_forward, std::move(hook));
 }
 
+HookHandle Plugin::before_step(std::function<void()> hook) {
+  return add_hook(impl().before_step, std::move(hook));
+}
+
 HookHandle Plugin::on_gradients(std::function<void()> hook) {
   return add_hook(impl().on_gradients, std::move(hook));
 }
 
-HookHandle Plugin::on_update(std::function<void(const StepResult&)> hook) {
+HookHandle Plugin::on_update(std::function<void(const StepResult&)> hook, Timing timing) {
   // On a GPU it would otherwise hear of a step from before it was added.
   synchronize();
-  return add_hook(impl().on_update, std::move(hook));
+  return add_hook(impl().on_update, Impl::ResultHook{std::move(hook), timing});
 }
 
-HookHandle Plugin::on_overflow(std::function<void(const StepResult&)> hook) {
+HookHandle Plugin::on_overflow(std::function<void(const StepResult&)> hook, Timing timing) {
   synchronize();
-  return add_hook(impl().on_overflow, std::move(hook));
+  return add_hook(impl().on_overflow, Impl::ResultHook{std::move(hook), timing});
 }
 
 HookHandle Plugin::on_step(std::function<void(const StepResult&)> hook) {
@@ -92,9 +96,11 @@ HookHandle Plugin::add_scheduler(torch::optim::LRScheduler& scheduler, const std
        .load =
            [&](const StateDict& stored) { SchedulerCount::of(scheduler) = stored_count(stored); }});
   // The one handle that the host gets must switch both off.
-  on_update([&scheduler, state](const StepResult&) {
-    if (state.active()) scheduler.step();
-  });
+  on_update(
+      [&scheduler, state](const StepResult&) {
+        if (state.active()) scheduler.step();
+      },
+      Timing::late);
   return state;
 }
 

@@ -18,9 +18,12 @@ struct Plugin::Impl {
   void synchronize();
   /// Makes the real optimizers' options and the stand-in's agree.
   void share_options();
+  /// Whether a hook must hear of a step's result before the next forward.
+  bool has_prompt_hook() const;
   bool in_hook() const {
-    return before_forward.running() || after_forward.running() || on_gradients.running() ||
-           on_update.running() || on_overflow.running() || on_step.running() || states.running();
+    return before_step.running() || before_forward.running() || after_forward.running() ||
+           on_gradients.running() || on_update.running() || on_overflow.running() ||
+           on_step.running() || states.running();
   }
 
   /// Collective. Throws unless the replicas agree and are between steps.
@@ -30,6 +33,13 @@ struct Plugin::Impl {
   void load_state(const StateDict& state);
   /// Collective. Returns why the checkpoint cannot be used, if it cannot.
   std::optional<std::string> try_load(const std::filesystem::path& one, const CallSite& site);
+
+  struct ResultHook {
+    std::function<void(const StepResult&)> call;
+    Timing timing;
+    void operator()(const StepResult& result) const { call(result); }
+    explicit operator bool() const { return static_cast<bool>(call); }
+  };
 
   struct NamedState {
     std::string name;
@@ -51,14 +61,27 @@ struct Plugin::Impl {
   amp::detail::Engine engine;
   /// The Plugin's own.
   detail::StandIn* stand_in = nullptr;
+  /// Whether the last step ended before its result was known. All ranks have the same value.
+  bool result_is_late = false;
+  /// How often weights were loaded.
+  std::int64_t loads = 0;
+  /// Lets a Capture notice that the plugin is gone.
+  std::shared_ptr<void> alive = std::make_shared<bool>();
 
   detail::HookList<std::function<void()>> before_forward;
   detail::HookList<std::function<void()>> after_forward;
+  detail::HookList<std::function<void()>> before_step;
   detail::HookList<std::function<void()>> on_gradients;
-  detail::HookList<std::function<void(const StepResult&)>> on_update;
-  detail::HookList<std::function<void(const StepResult&)>> on_overflow;
+  detail::HookList<ResultHook> on_update;
+  detail::HookList<ResultHook> on_overflow;
   detail::HookList<std::function<void(const StepResult&)>> on_step;
   detail::HookList<NamedState> states;
+};
+
+/// For the ready-made hooks and Capture.
+struct detail::PluginAccess {
+  using Impl = Plugin::Impl;
+  static Impl& impl(const Plugin& plugin) { return plugin.impl(); }
 };
 
 }  // namespace lockstep

@@ -179,6 +179,43 @@ RANKS_TEST(Hooks, MetricsLog, .sizes = {2}) {
               mentions(R"({"step":2,"loss":4,"rare":null,"grad_norm":0.)", R"("skipped":false})"));
 }
 
+RANKS_TEST(Hooks, LateOnesGiveWhatPromptOnesDo) {
+  const auto train = [&](Timing timing) {
+    Hooked run(rank, {.opt_level = OptLevel::O2});
+    std::vector<std::string> lines;
+    const hooks::LrSchedule schedule(run.plugin, [](std::int64_t n) { return 1.0 / (2.0 + n); });
+    hooks::WeightAverage average(run.plugin, 0.5);
+    hooks::MetricsLog metrics(
+        run.plugin, {"loss", "lr"}, [&](const std::string& line) { lines.push_back(line); },
+        timing);
+    run.plugin.before_step([&] { metrics.record("lr", at::scalar_tensor(run.lr())); });
+    run.plugin.on_update([](const StepResult&) {}, timing);
+    // A forward that writes to a weight must not reach the average of the step before.
+    run.plugin.before_forward([&] {
+      if (run.plugin.steps() < 6) run.net.biases[0].detach().mul_(0.5);
+    });
+    for (int step = 0; step < 8; ++step) {
+      if (rank.number == 0 && step == 6) break;
+      const auto loss = run.plugin.forward([&] { return run.net.loss(batch(rank.number, step)); });
+      run.plugin.backward(step % 3 == 0 && rank.number == 1 ? loss * NAN : loss);
+      metrics.record("loss", loss, 1 + rank.number);
+      // The log has taken its copy.
+      loss.detach().zero_();
+      run.plugin.step();
+    }
+    run.plugin.world().join();
+    metrics.flush();
+    metrics.flush();
+    EXPECT_EQ(lines.size(), rank.number == 0 ? 8 : 0);
+    return std::pair{lines, average.weights().tensors.at("b0")};
+  };
+  const auto [lines, average] = train(Timing::late);
+  const auto [prompt_lines, prompt_average] = train(Timing::prompt);
+  EXPECT_EQ(lines, prompt_lines);
+  EXPECT_TRUE(average.equal(prompt_average));
+  if (rank.number == 0) EXPECT_THAT(lines.at(4), mentions(R"("step":5,)", R"("lr":0.25,)"));
+}
+
 RANKS_TEST(Hooks, StateIsCheckedOnAllRanksBeforeAnythingIsLoaded, .sizes = {2}) {
   Hooked run(rank);
   std::string note = "a \"quoted\"\nline";

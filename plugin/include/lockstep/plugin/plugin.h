@@ -2,6 +2,7 @@
 
 #include <lockstep/amp/amp.h>
 #include <lockstep/ddp/world.h>
+#include <lockstep/plugin/capture.h>
 #include <lockstep/plugin/hook_handle.h>
 #include <lockstep/plugin/options.h>
 #include <torch/optim/schedulers/lr_scheduler.h>
@@ -21,6 +22,18 @@ namespace lockstep {
 namespace samplers {
 class DistributedSampler;
 }
+
+namespace detail {
+struct PluginAccess;
+}
+
+/// How soon a step's result is needed. On a CPU it is always known at once.
+enum class Timing : std::uint8_t {
+  /// Even if the host must wait for the GPU to run out of work.
+  prompt,
+  /// In the next step, when the GPU has its forward and backward to do.
+  late
+};
 
 /// How a hook's or a host's own state goes into checkpoints. Each function gets only that state.
 struct StateHooks {
@@ -101,6 +114,9 @@ class Plugin {
   std::vector<at::Tensor> grad(const std::vector<at::Tensor>& outputs,
                                const std::vector<at::Tensor>& inputs,
                                const GradOptions& options = {});
+  /// Makes a pass that stands for forward() and backward(), and is replayed as a CUDA graph. It
+  /// throws UsageError once this plugin is gone. Does not communicate, and ranks need not agree.
+  Capture capture(Capture::Body body, const CaptureOptions& options = {});
   /// Keeps each backward in the scope on this rank. Their gradients add up.
   Scope no_sync();
 
@@ -115,10 +131,12 @@ class Plugin {
   // The step.
 
   /// Collective. Reduces what is pending, unscales, clips, updates and clears the gradients. A
-  /// non-finite gradient on any rank skips the update on all. Waits for the device only with an
-  /// optimizer that is not fused, in the first steps, when it compares the replicas, and after an
-  /// edit to gradients that were not final. Throws DivergenceError if the ranks' weights or options
-  /// differ, and TrainingError at the limits `max_consecutive_skips` and `report_unused_at`.
+  /// non-finite gradient on any rank skips the update on all. It reads the previous step's status,
+  /// which does not wait for any later work. It waits for all of the device's work only with an
+  /// optimizer that is not fused, in the first steps, when it compares the replicas, and once after
+  /// edits to gradients that were not final. Throws DivergenceError if the ranks' weights or
+  /// options differ, and TrainingError at the limits `max_consecutive_skips` and
+  /// `report_unused_at`.
   StepResult step(const CallSite& site = {});
   /// Makes the current micro-batch its step's last, as at the end of the data: finalize_gradients()
   /// and step() then act. All ranks call it. Does not communicate.
@@ -160,23 +178,30 @@ class Plugin {
 
   // Hooks. Those of a kind run in the order they were added. All but the forward hooks run on every
   // rank, joined ones too.
-  // In a step: before_forward, after_forward, on_gradients, on_update or on_overflow, on_step.
+  // In a step: before_forward, after_forward, before_step, on_gradients, on_update or on_overflow,
+  // on_step.
 
   /// Around each precision scope, on the rank that opens it, so they make no collective call.
   HookHandle before_forward(std::function<void()> hook);
   HookHandle after_forward(std::function<void()> hook);
+  /// At the start of each step, after all hooks of the step before. The optimizers then have the
+  /// learning rates that this step uses.
+  HookHandle before_step(std::function<void()> hook);
   /// When the gradients become final, before clipping. They may be non-finite.
   HookHandle on_gradients(std::function<void()> hook);
   /// After an applied update, and after an overflow. On a GPU these two run in the next forward,
-  /// step or synchronize(), which waits for the step's result, so they make no collective call.
-  HookHandle on_update(std::function<void(const StepResult&)> hook);
-  HookHandle on_overflow(std::function<void(const StepResult&)> hook);
+  /// step or synchronize(), which waits for the step's result, so they make no collective call. No
+  /// forward waits for a late hook, which therefore leaves the weights alone.
+  HookHandle on_update(std::function<void(const StepResult&)> hook, Timing timing = Timing::prompt);
+  HookHandle on_overflow(std::function<void(const StepResult&)> hook,
+                         Timing timing = Timing::prompt);
   /// At the end of each step, applied or skipped.
   HookHandle on_step(std::function<void(const StepResult&)> hook);
   /// Saves and loads more state under `name`. A checkpoint without it is refused.
   HookHandle add_state(const std::string& name, StateHooks hooks);
 
-  /// Steps `scheduler` after each applied update, and checkpoints its count. It outlives the hook.
+  /// Steps `scheduler` after each applied update, as a late hook, and checkpoints its count. It
+  /// outlives the hook.
   HookHandle add_scheduler(torch::optim::LRScheduler& scheduler,
                            const std::string& name = "scheduler");
   /// Checkpoints the position of `sampler`. Throws UsageError if it is made for another rank.
@@ -218,6 +243,7 @@ class Plugin {
   void detach(const CallSite& site = {});
 
  private:
+  friend detail::PluginAccess;
   struct Impl;
   Impl& impl() const;
 

@@ -1,0 +1,374 @@
+// Note [Capture]
+//
+// Each set of input shapes goes through these runs, all of them real training steps:
+//
+//  1. One plain run, in which the body may set itself up.
+//  2. Traced runs, until two from different steps agree. Any difference rules capture out.
+//  3. Replays. After every `check_every` of them comes a traced run, which must agree again.
+//
+// A recording holds forward, backward and the launches that gather gradients into the store. The
+// round and the step stay eager, so every guard works as before. What varies from call to call is
+// read from the device: the inputs, the loss's factor, and whether gradients are added.
+
+#include <ATen/ops/empty_like.h>
+#include <ATen/ops/zeros.h>
+#include <lockstep/ddp/detail/exchange.h>
+#include <lockstep/kernels/detail/hash.h>
+#include <lockstep/kernels/detail/text.h>
+#include <torch/csrc/autograd/functions/accumulate_grad.h>
+
+#include <list>
+
+#include "capture/recorder.h"
+#include "capture/trace.h"
+#include "plugin_impl.h"
+
+namespace lockstep {
+namespace {
+
+using detail::require;
+using Tensors = std::vector<at::Tensor>;
+
+/// So many fresh starts in a row without a replay rule capture out.
+constexpr int kMostRestarts = 8;
+
+constexpr const char* kChangeRemedy =
+    "; a replay would repeat the old one, so pass whatever changes as an input tensor";
+
+/// The graph for one set of input shapes, and its way there.
+struct Graph {
+  /// The body always reads these, and calls copy into them.
+  Tensors inputs;
+  std::int64_t runs = 0;
+  std::optional<detail::Trace> trace{};
+  std::int64_t traced_step = 0;
+  bool proven = false;
+  /// The step of each replay since then.
+  std::vector<std::int64_t> unchecked{};
+
+  std::function<void()> replay{};
+  /// What a replay writes.
+  Tensors outputs{};
+  std::vector<std::size_t> reached{};
+
+  bool takes(const Tensors& given) const {
+    return std::ranges::equal(inputs, given, [](const at::Tensor& own, const at::Tensor& other) {
+      return own.sizes() == other.sizes() && own.scalar_type() == other.scalar_type();
+    });
+  }
+};
+
+/// One eager run of a body, as it is watched.
+struct Observation {
+  explicit Observation(c10::Device device) : trace(device) {}
+
+  Scope watch_forward() {
+    return detail::watch_operators([this](const auto& operation) { see(operation, true); });
+  }
+
+  /// What comes before the gradient reaches `loss` is the plugin's.
+  void run_backward(const at::Tensor& root, const at::Tensor& loss) {
+    bool begun = false;
+    const unsigned hook = loss.register_hook([&](const at::Tensor&) { begun = true; });
+    const Scope unhook([&] { loss.remove_hook(hook); });
+    const Scope watch =
+        detail::watch_operators([&](const auto& operation) { see(operation, begun); });
+    root.backward();
+  }
+
+  void see(const detail::Operation& operation, bool in_body) {
+    // What happens to a leaf's gradient is the store's business, and depends on what it holds.
+    const auto node = torch::autograd::get_current_node();
+    const auto* accumulator = dynamic_cast<torch::autograd::AccumulateGrad*>(node.get());
+    if (accumulator != nullptr) leaves.emplace_back(accumulator->variable.getIntrusivePtr());
+    in_body&& accumulator == nullptr ? trace.add(operation) : trace.pass_over(operation);
+  }
+
+  detail::Trace trace;
+  std::vector<c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>> leaves;
+};
+
+Tensors detached(Tensors tensors) {
+  for (at::Tensor& tensor : tensors) tensor = tensor.detach();
+  return tensors;
+}
+
+}  // namespace
+
+struct Capture::Impl {
+  Impl(Plugin& of, Body given, const CaptureOptions& limits)
+      : plugin(of),
+        host(detail::PluginAccess::impl(of)),
+        alive(host.alive),
+        body(std::move(given)),
+        options(limits),
+        device(host.parameters.device()) {}
+
+  Tensors run(const Tensors& inputs, const BackwardOptions& how, const CallSite& site);
+  Tensors call_body(const Tensors& inputs) const;
+  std::uint64_t fingerprint() const;
+  void restart();
+  void refuse(const std::string& reason);
+  Graph* find_graph(const Tensors& inputs);
+  void judge(Graph& graph, Observation& seen);
+  std::string find_stray_leaf(const Observation& seen) const;
+  void run_for_recording(Graph& graph);
+  Tensors replay(Graph& graph, const BackwardOptions& how, const CallSite& site);
+
+  Plugin& plugin;
+  detail::PluginAccess::Impl& host;
+  std::weak_ptr<void> alive;
+  Body body;
+  CaptureOptions options;
+  c10::Device device;
+  std::string refusal;
+  std::int64_t replays = 0;
+
+  /// What the graphs were made for.
+  std::optional<std::uint64_t> recorded_state;
+  std::vector<std::shared_ptr<torch::nn::Module>> modules;
+  int restarts = 0;
+  bool logged_limit = false;
+  std::unique_ptr<detail::Recorder> recorder;
+  at::Tensor factor, overwrite;
+  std::list<Graph> graphs;
+};
+
+Tensors Capture::Impl::call_body(const Tensors& inputs) const {
+  const c10::AutoGradMode grad_mode(true);
+  Tensors outputs = body(inputs);
+  require(!outputs.empty() && std::ranges::all_of(outputs, &at::Tensor::defined),
+          "a captured body returned no tensor, or an undefined one; return the loss, followed by "
+          "any metrics");
+  return outputs;
+}
+
+/// Covers what the host may change between calls that a graph depends on.
+std::uint64_t Capture::Impl::fingerprint() const {
+  detail::Hash hash;
+  const auto add = [&](const at::Tensor& tensor) {
+    const void* data = tensor.has_storage() ? tensor.const_data_ptr() : nullptr;
+    hash.add(reinterpret_cast<std::uintptr_t>(data)).add(tensor.requires_grad());
+  };
+  for (const auto& entry : host.parameters.parameters()) add(entry.tensor);
+  for (const auto& entry : host.parameters.buffers()) add(entry.tensor);
+  for (const at::Tensor& buffer : host.store.buffers()) add(buffer);
+  for (const NamedModel& model : host.parameters.models())
+    hash.add(model.module.get().is_training());
+  for (const auto& module : modules) hash.add(module->is_training());
+  return hash.add(host.store.layout_hash()).add(host.loads).value();
+}
+
+void Capture::Impl::restart() {
+  graphs.clear();
+  if (++restarts > kMostRestarts) {
+    return refuse(
+        "the model keeps changing before it can be replayed; write to weights and buffers in "
+        "place, "
+        "and use one capture for each mix of train(), eval() and frozen parameters");
+  }
+  // A memory pool ends with its last graph.
+  recorder = detail::make_recorder(device);
+  modules.clear();
+  for (const NamedModel& model : host.parameters.models()) {
+    std::ranges::move(model.module.get().modules(false), std::back_inserter(modules));
+  }
+  recorded_state = fingerprint();
+}
+
+void Capture::Impl::refuse(const std::string& reason) {
+  refusal = reason;
+  detail::log(host.world, "a captured body runs eagerly from now on, because " + reason);
+}
+
+/// Null if these inputs are to run eagerly.
+Graph* Capture::Impl::find_graph(const Tensors& inputs) {
+  for (const std::size_t i : host.store.managed()) {
+    if (!refusal.empty() || !host.store.has_host_hook(i)) continue;
+    refuse(c10::str("'", host.parameters[i].name, "' has an autograd hook, which a replay would ",
+                    "not call; remove it, or use on_gradients()"));
+  }
+  const auto is_stale = [](const Graph& graph) {
+    return graph.proven && !graph.trace->is_intact();
+  };
+  if (refusal.empty() &&
+      (recorded_state != fingerprint() || std::ranges::any_of(graphs, is_stale))) {
+    restart();
+  }
+  if (!refusal.empty()) {
+    graphs.clear();
+    return nullptr;
+  }
+  auto graph =
+      std::ranges::find_if(graphs, [&](const Graph& known) { return known.takes(inputs); });
+  if (graph != graphs.end()) return &*graph;
+  if (std::ssize(graphs) >= options.max_graphs) {
+    if (!std::exchange(logged_limit, true)) {
+      detail::log(
+          host.world,
+          c10::str("a captured body got more than max_graphs = ", options.max_graphs,
+                   " sets of input shapes, and the others run eagerly; pad the inputs to fewer"));
+    }
+    return nullptr;
+  }
+  Tensors fixed;
+  for (const at::Tensor& input : inputs) fixed.push_back(at::empty_like(input));
+  return &graphs.emplace_back(Graph{std::move(fixed)});
+}
+
+/// A tensor outside the store that backward gave a `.grad`, which a replay would not.
+std::string Capture::Impl::find_stray_leaf(const Observation& seen) const {
+  std::unordered_set<const c10::TensorImpl*> own;
+  for (const std::size_t i : host.store.managed()) {
+    own.insert(host.parameters[i].tensor.unsafeGetTensorImpl());
+  }
+  for (const auto& weak : seen.leaves) {
+    const auto leaf = weak.lock();
+    if (!leaf || own.contains(leaf.get()) || !leaf->grad().defined()) continue;
+    return c10::str("its backward gives a gradient to a tensor of shape ", leaf->sizes(),
+                    " that the plugin does not train; add that to an optimizer, or freeze it");
+  }
+  return {};
+}
+
+/// After a traced run whose autograd graph is gone.
+void Capture::Impl::judge(Graph& graph, Observation& seen) {
+  const std::int64_t step = host.replica.steps() + 1;
+  std::string reason = seen.trace.obstacle();
+  if (reason.empty()) reason = find_stray_leaf(seen);
+  if (reason.empty() && graph.trace && !graph.proven) {
+    reason = seen.trace.change_since(*graph.trace);
+    if (!reason.empty()) reason += kChangeRemedy;
+    // Micro-batches of one step may agree on what changes with the step.
+    graph.proven = step != graph.traced_step;
+  }
+  if (!reason.empty()) return refuse(reason);
+  seen.trace.close();
+  graph.trace = std::move(seen.trace);
+  graph.traced_step = step;
+  graph.unchecked.clear();
+}
+
+void Capture::Impl::run_for_recording(Graph& graph) {
+  const Tensors outputs = call_body(graph.inputs);
+  const c10::AutoGradMode grad_mode(true);
+  const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+  graph.reached = host.store.record(outputs[0].sum() * factor, overwrite.const_data_ptr<double>());
+  graph.outputs = detached(outputs);
+}
+
+Tensors Capture::Impl::replay(Graph& graph, const BackwardOptions& how, const CallSite& site) {
+  if (!factor.defined()) {
+    factor = at::zeros({}, at::dtype(c10::kDouble).device(device));
+    overwrite = at::empty_like(factor);
+  }
+  try {
+    if (!graph.replay)
+      graph.replay = recorder->record([this, &graph] { run_for_recording(graph); });
+  } catch (const std::exception& error) {
+    refusal = c10::str("CUDA could not record it: ", error.what());
+    throw Error("a body passed its checks, but " + refusal + "; run it without capture()");
+  }
+  host.share_options();
+  detail::BackwardPass pass = host.engine.pass({}, how, {});
+  pass.replay = [&, scale = pass.scale](double weight, bool overwrites) {
+    factor.fill_(weight);
+    if (scale) factor.copy_(scale(factor));
+    overwrite.fill_(overwrites ? 1 : 0);
+    // Opening the round may have moved the slots, for a parameter that some rank has added.
+    recorded_state == fingerprint() ? graph.replay() : run_for_recording(graph);
+    return graph.reached;
+  };
+  host.replica.backward(pass, site);
+  ++replays;
+  graph.unchecked.push_back(host.replica.steps() + 1);
+  restarts = 0;
+  Tensors outputs;
+  // The next replay overwrites them, and metrics may be read later than that.
+  for (const at::Tensor& output : graph.outputs) outputs.push_back(output.clone());
+  return outputs;
+}
+
+Tensors Capture::Impl::run(const Tensors& inputs, const BackwardOptions& how,
+                           const CallSite& site) {
+  Graph* graph = nullptr;
+  std::optional<Scope> on_stream;
+  std::optional<Observation> seen;
+  Tensors outputs;
+  {
+    const auto scope = plugin.precision_scope();
+    // Near the limit of overflows, the store looks at each gradient as it comes.
+    if (how.samples != 0 && !host.store.watching()) graph = find_graph(inputs);
+    if (graph != nullptr) {
+      for (std::size_t k = 0; k < inputs.size(); ++k) graph->inputs[k].copy_(inputs[k]);
+      if (graph->proven && std::ssize(graph->unchecked) < options.check_every) {
+        return replay(*graph, how, site);
+      }
+      on_stream.emplace(recorder->enter());
+      if (graph->runs++ > 0) seen.emplace(device);
+    }
+    const Scope watch = seen ? seen->watch_forward() : Scope(nullptr);
+    outputs = call_body(graph != nullptr ? graph->inputs : inputs);
+  }
+  const auto checked_backward = [&](const at::Tensor& root) {
+    seen->run_backward(root, outputs[0]);
+    const std::string change = graph->proven ? seen->trace.change_since(*graph->trace) : "";
+    if (change.empty()) return;
+    refusal = change + kChangeRemedy;
+    throw UsageError(c10::str("a captured body has changed, so on a GPU steps ",
+                              graph->unchecked.front(), " to ", graph->unchecked.back(),
+                              " are in doubt: ", refusal));
+  };
+  seen ? plugin.scale_loss(outputs[0], checked_backward, how, site)
+       : plugin.backward(outputs[0], how, site);
+  outputs = detached(std::move(outputs));
+  if (seen) judge(*graph, *seen);
+  // They may be views of the fixed inputs.
+  for (at::Tensor& output : outputs) {
+    if (graph != nullptr) output = output.clone();
+  }
+  return outputs;
+}
+
+Capture::Capture(std::unique_ptr<Impl> impl) : impl_(std::move(impl)) {}
+Capture::Capture(Capture&&) noexcept = default;
+Capture& Capture::operator=(Capture&&) noexcept = default;
+Capture::~Capture() = default;
+
+Capture::Impl& Capture::impl() const {
+  require(impl_ != nullptr, "this capture was moved from; use the one that it was moved to");
+  return *impl_;
+}
+
+Tensors Capture::operator()(const Tensors& inputs, const BackwardOptions& options,
+                            const CallSite& site) {
+  Impl& self = impl();
+  require(!self.alive.expired(), "this capture's plugin was detached or destroyed; make a new one");
+  require(!options.retain_graph,
+          "a captured pass cannot keep its graph; add the losses up inside the body");
+  for (std::size_t k = 0; k < inputs.size(); ++k) {
+    const at::Tensor& input = inputs[k];
+    require(input.defined() && input.layout() == c10::kStrided && input.device() == self.device &&
+                !input.requires_grad(),
+            "input ", k, " of a captured pass must be a dense tensor on ", self.device,
+            " that needs no gradient; move it there, and detach() it");
+  }
+  return self.run(inputs, options, site);
+}
+
+std::int64_t Capture::replays() const {
+  return impl().replays;
+}
+
+const std::string& Capture::refusal() const {
+  return impl().refusal;
+}
+
+Capture Plugin::capture(Capture::Body body, const CaptureOptions& options) {
+  require(static_cast<bool>(body), "the body is an empty std::function; pass a callable");
+  require(options.check_every >= 1 && options.max_graphs >= 1,
+          "check_every and max_graphs must be 1 or more");
+  return Capture(std::make_unique<Capture::Impl>(*this, std::move(body), options));
+}
+
+}  // namespace lockstep

@@ -1,0 +1,102 @@
+#include <ATen/ops/tensor.h>
+#include <lockstep/ddp/detail/exchange.h>
+#include <lockstep/kernels/detail/host_copy.h>
+#include <lockstep/kernels/detail/text.h>
+#include <lockstep/plugin/hooks.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "plugin_impl.h"
+
+namespace lockstep::hooks {
+namespace {
+
+using detail::require;
+
+std::string json_number(double value) {
+  return std::isfinite(value) ? detail::exact(value) : "null";
+}
+
+}  // namespace
+
+struct MetricsLog::Line {
+  struct Term {
+    std::ptrdiff_t metric;
+    std::int64_t count;
+    detail::HostCopy value;
+  };
+  std::vector<Term> terms;
+  std::optional<StepResult> result;
+};
+
+MetricsLog::MetricsLog(Plugin& plugin, std::vector<std::string> names,
+                       std::function<void(const std::string&)> sink, Timing timing)
+    : plugin_(plugin),
+      names_(std::move(names)),
+      sink_(std::move(sink)),
+      timing_(timing),
+      current_(std::make_shared<Line>()) {
+  std::vector<std::string> taken{"step", "grad_norm", "loss_scale", "skipped"};
+  for (const auto& name : names_) {
+    const bool plain = std::none_of(
+        name.begin(), name.end(), [](unsigned char c) { return c == '"' || c == '\\' || c < ' '; });
+    require(plain && std::count(taken.begin(), taken.end(), name) == 0, "the metric name '", name,
+            "' is taken, or has a quote, backslash or control character; choose another");
+    taken.push_back(name);
+  }
+  hooks_.add(plugin.on_step([this](const StepResult& result) { end_step(result); }));
+}
+
+void MetricsLog::record(const std::string& name, const at::Tensor& value, std::int64_t count) {
+  const auto found = std::find(names_.begin(), names_.end(), name);
+  require(found != names_.end(), "'", name, "' is no metric of this log; it has ",
+          detail::list_names(names_, 20));
+  require(count >= 0, "metric '", name, "' was given a count of ", count, "; it must be 0 or more");
+  if (count == 0) return;
+  require(value.defined() && value.numel() == 1, "metric '", name, "' must have one element");
+  // Queued ahead of the step's status, so it has arrived whenever that has.
+  current_->terms.push_back({found - names_.begin(), count, detail::HostCopy(value)});
+}
+
+void MetricsLog::end_step(const StepResult& result) {
+  const auto line = std::exchange(current_, std::make_shared<Line>());
+  line->result = result;
+  write_finished();
+  finished_ = line;
+  if (timing_ == Timing::prompt || !detail::PluginAccess::impl(plugin_).result_is_late) {
+    write_finished();
+  }
+}
+
+void MetricsLog::flush(const CallSite& site) {
+  // Joined ranks would serve the mean without their values. They refuse this call instead.
+  detail::agree(plugin_.world(), "MetricsLog::flush()", site);
+  write_finished();
+}
+
+void MetricsLog::write_finished() {
+  const auto finished = std::exchange(finished_, nullptr);
+  if (!finished) return;
+  const StepResult& result = *finished->result;
+  // For each metric, its total and its count.
+  std::vector<double> numbers(2 * names_.size());
+  for (const Line::Term& term : finished->terms) {
+    const auto count = static_cast<double>(term.count);
+    numbers[2 * term.metric] += *term.value.get().to(c10::kDouble).const_data_ptr<double>() * count;
+    numbers[2 * term.metric + 1] += count;
+  }
+  // One collective for all: the ratio of two means over ranks is the ratio of the sums.
+  const at::Tensor means = plugin_.world().mean(at::tensor(numbers, c10::kDouble), 1, "MetricsLog");
+  if (!plugin_.world().is_main()) return;
+  std::string line = "{\"step\":" + std::to_string(result.step());
+  for (std::size_t i = 0; i < names_.size(); ++i) {
+    const double* pair = means.const_data_ptr<double>() + 2 * i;
+    line += ",\"" + names_[i] + "\":" + json_number(pair[0] / pair[1]);
+  }
+  sink_(line + ",\"grad_norm\":" + json_number(result.grad_norm()) +
+        ",\"loss_scale\":" + json_number(result.loss_scale()) +
+        ",\"skipped\":" + (result.skipped() ? "true}" : "false}"));
+}
+
+}  // namespace lockstep::hooks

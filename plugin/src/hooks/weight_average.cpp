@@ -1,0 +1,107 @@
+#include <lockstep/kernels/detail/passes.h>
+#include <lockstep/kernels/detail/tensors.h>
+#include <lockstep/kernels/detail/text.h>
+#include <lockstep/plugin/hooks.h>
+
+#include "plugin_impl.h"
+
+namespace lockstep::hooks {
+
+using detail::require;
+
+WeightAverage::WeightAverage(Plugin& plugin, double decay, const std::string& name)
+    : plugin_(plugin), decay_(decay) {
+  require(decay >= 0 && decay < 1, "the weight average's decay is ", decay,
+          "; it must be at least 0 and below 1");
+  const auto check = [this](const StateDict& stored) {
+    for (const auto& [key, parameter] : plugin_.named_parameters()) {
+      const auto found = stored.tensors.find(key);
+      if (found != stored.tensors.end() && found->second.sizes() != parameter.sizes()) {
+        throw CheckpointError("its average of '" + key + "' has another shape");
+      }
+    }
+  };
+  const auto load = [this](const StateDict& stored) {
+    average_.clear();
+    ordered_.clear();
+    early_step_ = 0;
+    for (const auto& [key, tensor] : stored.tensors) {
+      average_[key] = tensor.to(plugin_.world().device(), tensor.scalar_type(), false, true);
+    }
+  };
+  hooks_.add(plugin.add_state(name, {[this] { return weights(); }, check, load}));
+  hooks_.add(plugin.on_update(
+      [this](const StepResult& result) {
+        if (std::exchange(early_step_, 0) != result.step()) update(nullptr);
+      },
+      Timing::late));
+  hooks_.add(plugin.on_step([this](const StepResult& result) {
+    const auto& host = detail::PluginAccess::impl(plugin_);
+    const double* overflow = host.engine.unsettled_overflow();
+    // A prompt hook may yet write to the weights, and the next forward waits for it anyway.
+    if (overflow == nullptr || host.has_prompt_hook()) return;
+    // Only the host can decide that an average starts.
+    if (ordered_.size() != host.parameters.size()) return plugin_.synchronize();
+    update(overflow);
+    early_step_ = result.step();
+  }));
+}
+
+/// Does nothing while that flag on the device is set.
+void WeightAverage::update(const double* skip) {
+  const auto& parameters = detail::PluginAccess::impl(plugin_).parameters;
+  ordered_.resize(parameters.size());
+  std::vector<kernels::Flow> flows;
+  std::vector<at::Tensor> spares;
+  flows.reserve(parameters.size());
+  for (std::size_t i = 0; i < parameters.size(); ++i) {
+    // The weights rather than the masters, which may be sharded; their rounding averages out.
+    at::Tensor weight = parameters[i].tensor;
+    if (!weight.is_floating_point()) continue;
+    if (!weight.is_non_overlapping_and_dense())
+      weight = spares.emplace_back(weight.detach().contiguous());
+    const auto dtype = c10::promoteTypes(weight.scalar_type(), c10::kFloat);
+    at::Tensor& average = ordered_[i];
+    if (!average.defined() || average.scalar_type() != dtype || average.sizes() != weight.sizes() ||
+        average.strides() != weight.strides() || average.device() != weight.device()) {
+      const auto [place, is_new] = average_.try_emplace(parameters[i].name, weight);
+      average = place->second = detail::laid_out(place->second, weight, dtype);
+      if (is_new) continue;
+    }
+    const auto type = kernels::type_of(dtype);
+    flows.push_back({.from = weight.const_data_ptr(),
+                     .onto = average.const_data_ptr(),
+                     .to = average.data_ptr(),
+                     .size = weight.numel(),
+                     .from_type = kernels::type_of(weight.scalar_type()),
+                     .onto_type = type,
+                     .to_type = type});
+  }
+  kernels::blend(flows, {.mix = kernels::Mix::average, .rate = 1 - decay_, .skip = skip},
+                 parameters.device());
+}
+
+Scope WeightAverage::swap_in() {
+  plugin_.synchronize();
+  std::vector<std::pair<at::Tensor, at::Tensor>> originals;
+  for (const auto& [name, parameter] : plugin_.named_parameters()) {
+    const auto found = average_.find(name);
+    if (found == average_.end()) continue;
+    originals.emplace_back(parameter.detach(), parameter.detach().clone());
+    parameter.detach().copy_(found->second);
+  }
+  return Scope([originals = std::move(originals)] {
+    for (const auto& [parameter, original] : originals) parameter.copy_(original);
+  });
+}
+
+StateDict WeightAverage::weights() {
+  plugin_.synchronize();
+  StateDict state;
+  for (const auto& [name, tensor] : average_) {
+    state.tensors[name] = detail::snapshot(tensor, tensor.scalar_type());
+  }
+  return state;
+}
+
+}  // namespace lockstep::hooks
