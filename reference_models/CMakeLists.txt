@@ -1,9 +1,20 @@
-# The models and their features need LibTorch alone.
+# The models and their features know nothing of training. From the kernels they take the lanes.
 lockstep_add_module(reference_models
-  src/convolution.cpp src/features.cpp src/flowavenet.cpp src/flowavenet_layers.cpp src/layers.cpp
+  src/features.cpp src/flow_steps.cpp src/flowavenet.cpp src/flowavenet_layers.cpp
+  src/fused/launch.cpp src/gated_network.cpp src/joined_weights.cpp src/layers.cpp
   src/matrix_product.cpp src/vocoder.cpp src/waveglow.cpp)
-# For the error types, which are a header.
-target_include_directories(lockstep_reference_models
-  PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/kernels/include>)
+target_link_libraries(lockstep_reference_models PUBLIC lockstep::kernels PRIVATE lockstep::openmp)
+
+lockstep_add_targets(lockstep_reference_models src/fused -fno-fast-math -ffp-contract=fast
+                     -fno-math-errno WIDE -mfma)
+set_source_files_properties(src/fused/launch.cpp PROPERTIES SKIP_PRECOMPILE_HEADERS ON
+  COMPILE_OPTIONS -fopenmp)
+if(LOCKSTEP_CUDA)
+  target_sources(lockstep_reference_models PRIVATE src/fused/target_cuda.cu)
+  set_source_files_properties(src/fused/target_cuda.cu PROPERTIES SKIP_PRECOMPILE_HEADERS ON)
+  set_source_files_properties(src/fused/launch.cpp PROPERTIES COMPILE_DEFINITIONS LOCKSTEP_FUSED_CUDA)
+  set_target_properties(lockstep_reference_models PROPERTIES CUDA_STANDARD 17)
+  target_link_libraries(lockstep_reference_models PRIVATE lockstep::cuda)
+endif()
 
 add_subdirectory(program)

@@ -153,6 +153,8 @@ std::vector<Setting> setting_table(Settings& s) {
        "The half type", kFree},
       {"Precision", "shard-optimizer", FlagField{&s.shard_optimizer},
        "Keep 1/N of the masters and moments on each rank", kFree | kTrainOnly},
+      {"Precision", "capture", FlagField{&s.capture},
+       "Replay forward and backward as a CUDA graph", kFree | kTrainOnly},
 
       {"Output", "save-every", period(s.save_every),
        "Steps between checkpoints; 0 for only at the end", kFree | kTrainOnly},

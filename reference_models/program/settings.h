@@ -36,6 +36,7 @@ struct Settings {
   std::string opt_level = "O0";
   std::string dtype = "auto";
   bool shard_optimizer = false;
+  bool capture = false;
 
   int64_t save_every = 1000;
   int64_t keep = 3;

@@ -12,6 +12,10 @@ namespace {
 
 constexpr int64_t kPriorLayers = 2;
 
+// From audio towards noise. A flow also swaps the halves.
+constexpr detail::CouplingForm kFlow{.inverse = true, .log_scale_first = true, .kept_first = false};
+constexpr detail::CouplingForm kPrior{.inverse = true};
+
 /// The condition, kept as its two channel halves. Squeezing does not mix them, so the swap that
 /// follows each flow moves no data.
 struct SplitCondition {
@@ -27,12 +31,12 @@ struct SplitCondition {
 
 struct ActNormFlow {
   detail::ActNorm actnorm;
-  detail::WaveNet coupling;
+  detail::GatedNetwork coupling;
 };
 
 struct FlowBlock {
   std::vector<ActNormFlow> flows;
-  std::optional<detail::WaveNet> prior{};
+  std::optional<detail::GatedNetwork> prior{};
 };
 
 }  // namespace
@@ -63,13 +67,15 @@ FloWaveNet::FloWaveNet(const ModelConfig& config) : Vocoder(config) {
     condition *= 2;
     for (int64_t f = 0; f < config.flows; ++f) {
       const auto flow = block / "flows" / f;
-      blocks[b].flows.push_back({.actnorm{flow / "actnorm", channels},
-                                 .coupling{flow / "coupling.net", channels / 2, condition / 2,
-                                           config.width, config.layers}});
+      blocks[b].flows.push_back(
+          {.actnorm{flow / "actnorm", channels},
+           .coupling = detail::make_wavenet(flow / "coupling.net", channels / 2, condition / 2,
+                                            config.width, config.layers)});
     }
     if ((b + 1) % config.split_every == 0 && b + 1 < config.blocks) {
       channels /= 2;
-      blocks[b].prior.emplace(block / "prior", channels, condition, config.width, kPriorLayers);
+      blocks[b].prior.emplace(
+          detail::make_wavenet(block / "prior", channels, condition, config.width, kPriorLayers));
     }
   }
   layers_ = std::make_unique<Layers>(Layers{
@@ -87,34 +93,39 @@ FloWaveNet::Likelihood FloWaveNet::likelihood(const at::Tensor& audio, const at:
 
   auto condition = layers_->condition(mel, precision);
   auto x = audio.unsqueeze(0).to(precision.likelihood);
-  // `energy` is the negative log density without its constant.
-  auto energy = at::zeros({}, x.options());
-  auto logdet = energy;
+  // Terms of the log-determinant, and of the log density without its constant.
+  std::vector<at::Tensor> logdets, densities;
+  const auto score = [&](const at::Tensor& noise) {
+    densities.push_back(noise.square().sum().view(1) * -0.5);
+  };
   for (const FlowBlock& block : layers_->blocks) {
     x = detail::fold_time(x, 2);
     if (&block != &layers_->blocks.front()) condition.squeeze();
     for (const ActNormFlow& flow : block.flows) {
       if (initialize) flow.actnorm.initialize(x);
-      const auto halves = flow.actnorm(x).chunk(2);
-      const auto affine = flow.coupling(halves[0], condition.first);
-      const auto log_scale = affine[0].neg();
-      logdet = logdet + (flow.actnorm.logdet(x) + log_scale.sum());
-      x = at::cat({(halves[1] - affine[1]) * log_scale.exp(), halves[0]});
+      const auto normalized = flow.actnorm(x);
+      const auto halves = normalized.signal.chunk(2);
+      const auto coupled =
+          detail::couple(halves[0], halves[1], flow.coupling(halves[0], condition.first), kFlow);
+      logdets.insert(logdets.end(), {normalized.logdet, coupled.logdet});
+      x = coupled.signal;
       condition.swap();
     }
     if (block.prior) {
       const auto halves = x.chunk(2);
-      const auto gaussian = (*block.prior)(halves[0], condition.whole());
-      const auto standardized = (halves[1] - gaussian[0]) * gaussian[1].neg().exp();
-      energy = energy + (gaussian[1].sum() + standardized.square().sum() * 0.5);
+      const auto standardized = detail::couple(
+          halves[0], halves[1], (*block.prior)(halves[0], condition.whole()), kPrior);
+      densities.push_back(standardized.logdet);
+      score(standardized.signal.chunk(2)[1]);
       x = halves[0];
     }
   }
   if (initialize) mark_initialized();
-  energy = energy + x.square().sum() * 0.5;
+  score(x);
   const auto samples = static_cast<double>(audio.numel());
-  return {.log_p = energy / -samples - 0.5 * std::log(2 * std::numbers::pi),
-          .logdet = logdet / samples};
+  // Dividing first gives the terms contiguous gradients, which saves a copy for each.
+  return {.log_p = (at::cat(densities) / samples).sum() - 0.5 * std::log(2 * std::numbers::pi),
+          .logdet = (at::cat(logdets) / samples).sum()};
 }
 
 at::Tensor FloWaveNet::loss(const at::Tensor& audio, const at::Tensor& mel) {
@@ -157,15 +168,15 @@ at::Tensor FloWaveNet::invert(const at::Tensor& mel, const at::Tensor& noise,
     condition = conditions.back();
     conditions.pop_back();
     if (const auto& prior = block->prior) {
-      const auto gaussian = (*prior)(x, condition.whole());
-      x = at::cat({x, gaussian[0] + gaussian[1].exp() * prior_noise.back()});
+      x = detail::couple(x, prior_noise.back(), (*prior)(x, condition.whole()), {}).signal;
       prior_noise.pop_back();
     }
     for (auto flow = block->flows.rbegin(); flow != block->flows.rend(); ++flow) {
       condition.swap();
       const auto halves = x.chunk(2);
       const auto affine = flow->coupling(halves[1], condition.first);
-      x = flow->actnorm.invert(at::cat({halves[1], halves[0] * affine[0].exp() + affine[1]}));
+      x = flow->actnorm.invert(
+          detail::couple(halves[1], halves[0], affine, {.log_scale_first = true}).signal);
     }
     x = detail::unfold_time(x, 2);
   }

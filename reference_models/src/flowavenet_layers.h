@@ -1,35 +1,13 @@
 #pragma once
 
-#include <vector>
-
-#include "layers.h"
+#include "flow_steps.h"
+#include "gated_network.h"
 
 namespace lockstep::reference_models::detail {
 
-/// The non-causal WaveNet of FloWaveNet's couplings and priors.
-class WaveNet {
- public:
-  /// Maps `in` channels to twice as many.
-  WaveNet(const Scope& scope, int64_t in, int64_t condition, int64_t width, int64_t layers);
-
-  /// The two halves of the output, in the type of `x`. The layers run in that of `condition`.
-  std::vector<at::Tensor> operator()(const at::Tensor& x, const at::Tensor& condition) const;
-
-  const at::Tensor& any_weight() const { return layers_.front().filter.direction(); }
-
- private:
-  struct Layer {
-    NormalizedConv filter, gate, residual, skip, filter_condition, gate_condition;
-  };
-  static std::vector<Layer> make_layers(const Scope& scope, int64_t condition, int64_t width,
-                                        int64_t count);
-
-  NormalizedConv front_;
-  std::vector<Layer> layers_;
-  NormalizedConv final_;
-  at::Tensor scale_;
-  ZeroConv output_;
-};
+/// The network of FloWaveNet's couplings and priors, from `in` channels to twice as many.
+GatedNetwork make_wavenet(const Scope& scope, int64_t in, int64_t condition, int64_t width,
+                          int64_t layers);
 
 /// y = scale * (x + loc) for each channel, in the type of its input.
 class ActNorm {
@@ -38,8 +16,7 @@ class ActNorm {
 
   /// Sets the parameters that give `x` zero mean and unit deviation.
   void initialize(const at::Tensor& x) const;
-  at::Tensor operator()(const at::Tensor& x) const;
-  at::Tensor logdet(const at::Tensor& x) const;
+  Transformed operator()(const at::Tensor& x) const { return normalize(x, loc_, scale_); }
   at::Tensor invert(const at::Tensor& y) const;
 
  private:
@@ -49,11 +26,11 @@ class ActNorm {
 /// A transposed convolution (kernel 3x32, stride 1x16) and a leaky ReLU, over bands and time.
 class Upsampler {
  public:
-  explicit Upsampler(const Scope& scope) : conv_(scope, {1, 1, 3, 32}) {}
+  explicit Upsampler(const Scope& scope) : conv_(normalized_conv(scope, {1, 1, 3, 32})) {}
   at::Tensor operator()(const at::Tensor& mel) const;
 
  private:
-  NormalizedConv conv_;
+  Conv conv_;
 };
 
 }  // namespace lockstep::reference_models::detail

@@ -4,8 +4,6 @@
 
 #include <cmath>
 
-#include "convolution.h"
-
 namespace lockstep::reference_models::detail {
 namespace {
 
@@ -34,28 +32,17 @@ Precision::Precision(const at::Tensor& weight)
       likelihood(compute == at::kDouble ? at::kDouble : at::kFloat),
       no_autocast_(c10::autocast_dispatch_keyset) {}
 
-NormalizedConv::NormalizedConv(const Scope& scope, at::IntArrayRef shape) {
+Conv normalized_conv(const Scope& scope, at::IntArrayRef shape) {
   const int64_t fan_in = c10::multiply_integers(shape.slice(1));
   const auto v = default_init(shape, fan_in);
-  bias_ = scope.parameter("bias", default_init({shape[0]}, fan_in));
-  g_ = scope.parameter("weight_g", at::norm_except_dim(v, 2, 0).clone());
-  v_ = scope.parameter("weight_v", v);
+  const auto bias = scope.parameter("bias", default_init({shape[0]}, fan_in));
+  const auto g = scope.parameter("weight_g", at::norm_except_dim(v, 2, 0).clone());
+  return {scope.parameter("weight_v", v), bias, g, fused::Scaling::normalized};
 }
 
-at::Tensor NormalizedConv::weight(at::ScalarType dtype) const {
-  return at::_weight_norm(v_, g_, 0).flatten(1).to(dtype);
-}
-
-at::Tensor NormalizedConv::operator()(const at::Tensor& x) const {
-  return convolve(x, weight(x.scalar_type()), bias(x.scalar_type()));
-}
-
-ZeroConv::ZeroConv(const Scope& scope, int64_t in, int64_t out)
-    : weight_(scope.parameter("weight", at::zeros({out, in, 1}))),
-      bias_(scope.parameter("bias", at::zeros({out}))) {}
-
-at::Tensor ZeroConv::operator()(const at::Tensor& x) const {
-  return convolve(x, weight_.flatten(1).to(x.scalar_type()), bias_.to(x.scalar_type()));
+Conv zero_conv(const Scope& scope, int64_t in, int64_t out) {
+  return {scope.parameter("weight", at::zeros({out, in, 1})),
+          scope.parameter("bias", at::zeros({out}))};
 }
 
 at::Tensor default_init(at::IntArrayRef shape, int64_t fan_in) {

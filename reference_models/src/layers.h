@@ -5,6 +5,8 @@
 
 #include <string>
 
+#include "fused/weight_bodies.h"
+
 // Note [Channel-major signals]
 // Inside the models a signal is [channels, batch, time]. Every convolution is then one matrix
 // product over the whole batch, which on a CPU is much faster than Conv1d at these sizes, and a
@@ -43,33 +45,17 @@ struct Precision {
   c10::impl::ExcludeDispatchKeyGuard no_autocast_;
 };
 
-/// A convolution's parameters with weight = g * v / |v|.
-class NormalizedConv {
- public:
-  /// `shape` is the weight's, and starts with the number of output channels.
-  NormalizedConv(const Scope& scope, at::IntArrayRef shape);
-
-  /// [out, in * kernel]
-  at::Tensor weight(at::ScalarType dtype) const;
-  at::Tensor bias(at::ScalarType dtype) const { return bias_.to(dtype); }
-  const at::Tensor& direction() const { return v_; }
-
-  /// Convolves a signal with "same" padding, in the signal's type.
-  at::Tensor operator()(const at::Tensor& x) const;
-
- private:
-  at::Tensor bias_, g_, v_;
+/// A convolution's parameters. The weight's shape starts with the number of output channels.
+struct Conv {
+  at::Tensor weight, bias, gain{};
+  fused::Scaling scaling = fused::Scaling::none;
 };
+
+/// One whose weight is g * v / |v|.
+Conv normalized_conv(const Scope& scope, at::IntArrayRef shape);
 
 /// A 1x1 convolution that starts at zero, so that a new flow is the identity.
-class ZeroConv {
- public:
-  ZeroConv(const Scope& scope, int64_t in, int64_t out);
-  at::Tensor operator()(const at::Tensor& x) const;
-
- private:
-  at::Tensor weight_, bias_;
-};
+Conv zero_conv(const Scope& scope, int64_t in, int64_t out);
 
 /// Draws as LibTorch's convolutions do, uniformly within 1 / sqrt(fan_in).
 at::Tensor default_init(at::IntArrayRef shape, int64_t fan_in);

@@ -1,7 +1,7 @@
 #include <lockstep/reference_models/waveglow.h>
 
-#include "convolution.h"
-#include "layers.h"
+#include "flow_steps.h"
+#include "gated_network.h"
 
 namespace lockstep::reference_models {
 namespace {
@@ -9,73 +9,31 @@ namespace {
 constexpr int64_t kUpsampleTaps = 4;
 
 /// The network that gives a flow its shift and log scale.
-class GlowCoupling {
- public:
-  GlowCoupling(const detail::Scope& scope, int64_t in, const ModelConfig& config)
-      : dilated_(make_dilated(scope / "in_layers", config)),
-        residual_skip_(make_residual_skip(scope / "res_skip_layers", config)),
-        start_(scope / "start", {config.width, in, 1}),
-        end_(scope / "end", config.width, 2 * in),
-        condition_(scope / "cond_layer",
-                   {2 * config.width * config.layers, config.mels * config.group, 1}) {}
-
-  /// The two halves of the output, in the type of `x`. The layers run in that of `condition`.
-  std::vector<at::Tensor> operator()(const at::Tensor& x, const at::Tensor& condition) const {
-    const auto dtype = condition.scalar_type();
-    const auto layers = static_cast<int64_t>(dilated_.size());
-    const auto condition_weights = condition_.weight(dtype).chunk(layers);
-    const auto condition_biases = condition_.bias(dtype).chunk(layers);
-
-    auto hidden = start_(x.to(dtype));
-    at::Tensor sum;
-    for (int64_t n = 0; n < layers; ++n) {
-      const detail::GateWeights weights{.hidden = dilated_[n].weight(dtype),
-                                        .condition = condition_weights[n],
-                                        .bias = dilated_[n].bias(dtype) + condition_biases[n]};
-      auto skip =
-          residual_skip_[n](detail::gated_convolve(hidden, condition, weights, int64_t{1} << n));
-      if (n + 1 < layers) {
-        const auto halves = skip.chunk(2);
-        hidden = hidden + halves[0];
-        skip = halves[1];
-      }
-      sum = n == 0 ? skip : sum + skip;
-    }
-    return end_(sum).to(x.scalar_type()).chunk(2);
+detail::GatedNetwork make_coupling(const detail::Scope& scope, int64_t in,
+                                   const ModelConfig& config) {
+  const int64_t width = config.width;
+  std::vector<detail::Conv> dilated;
+  for (int64_t n = 0; n < config.layers; ++n) {
+    dilated.push_back(normalized_conv(scope / "in_layers" / n, {2 * width, width, config.kernel}));
   }
-
-  const at::Tensor& any_weight() const { return dilated_.front().direction(); }
-
- private:
-  using Convs = std::vector<detail::NormalizedConv>;
-
-  static Convs make_dilated(const detail::Scope& scope, const ModelConfig& config) {
-    Convs convs;
-    for (int64_t n = 0; n < config.layers; ++n) {
-      convs.push_back({scope / n, {2 * config.width, config.width, config.kernel}});
-    }
-    return convs;
+  detail::GatedNetwork::Parts parts;
+  for (int64_t n = 0; n < config.layers; ++n) {
+    const int64_t residuals = n + 1 < config.layers ? width : 0;
+    const auto both = normalized_conv(scope / "res_skip_layers" / n, {residuals + width, width, 1});
+    parts.layers.push_back({{dilated[n]}, {both, residuals, width}, std::nullopt});
+    if (residuals > 0) parts.layers.back().residual.emplace(both, 0, residuals);
   }
-
-  static Convs make_residual_skip(const detail::Scope& scope, const ModelConfig& config) {
-    Convs convs;
-    for (int64_t n = 0; n < config.layers; ++n) {
-      const int64_t out = n + 1 < config.layers ? 2 * config.width : config.width;
-      convs.push_back({scope / n, {out, config.width, 1}});
-    }
-    return convs;
-  }
-
-  Convs dilated_, residual_skip_;
-  detail::NormalizedConv start_;
-  detail::ZeroConv end_;
-  detail::NormalizedConv condition_;
-};
+  parts.front = normalized_conv(scope / "start", {width, in, 1});
+  parts.output = zero_conv(scope / "end", width, 2 * in);
+  parts.condition = {normalized_conv(scope / "cond_layer",
+                                     {2 * width * config.layers, config.mels * config.group, 1})};
+  return detail::GatedNetwork(parts);
+}
 
 struct GlowFlow {
   /// How many channels leave for z before this flow.
   int64_t early;
-  GlowCoupling coupling;
+  detail::GatedNetwork coupling;
   at::Tensor mixing;
 };
 
@@ -133,7 +91,7 @@ WaveGlow::WaveGlow(const ModelConfig& config)
     channels -= early;
     layers_->flows.push_back(
         {.early = early,
-         .coupling{root / "WN" / k, channels / 2, config},
+         .coupling = make_coupling(root / "WN" / k, channels / 2, config),
          .mixing = (root / "convinv" / k / "conv").parameter("weight", random_rotation(channels))});
   }
 }
@@ -147,8 +105,7 @@ WaveGlow::Encoding WaveGlow::encode(const at::Tensor& audio, const at::Tensor& m
 
   auto x = detail::fold_time(audio.unsqueeze(0).to(precision.likelihood), config().group);
   const int64_t positions = x.size(1) * x.size(2);
-  auto logdet = at::zeros({}, x.options());
-  std::vector<at::Tensor> outputs;
+  std::vector<at::Tensor> outputs, mixing_logdets, coupling_logdets;
   for (const GlowFlow& flow : layers_->flows) {
     if (flow.early > 0) {
       const auto parts = x.split_with_sizes({flow.early, x.size(0) - flow.early});
@@ -157,14 +114,19 @@ WaveGlow::Encoding WaveGlow::encode(const at::Tensor& audio, const at::Tensor& m
     }
     const auto mixing = flow.mixing.squeeze(2).to(precision.likelihood);
     const auto halves = mix_channels(mixing, x).chunk(2);
-    const auto affine = flow.coupling(halves[0], condition);
-    x = at::cat({halves[0], halves[1] * affine[1].exp() + affine[0]});
+    const auto coupled =
+        detail::couple(halves[0], halves[1], flow.coupling(halves[0], condition), {});
+    x = coupled.signal;
+    coupling_logdets.push_back(coupled.logdet);
     // log|det|, since training may carry the determinant through zero.
-    logdet = logdet + (std::get<1>(at::linalg_slogdet(mixing)) * positions + affine[1].sum());
+    mixing_logdets.push_back(detail::log_determinant(mixing));
   }
   outputs.push_back(x);
   const auto z = at::cat(outputs);
-  return {.z = z.transpose(0, 1), .loss = (z.square().sum() * 0.5 - logdet) / z.numel()};
+  coupling_logdets.push_back(at::cat(mixing_logdets) * positions);
+  // Dividing first gives the terms contiguous gradients, which saves a copy for each.
+  return {.z = z.transpose(0, 1),
+          .loss = z.square().mean() * 0.5 - (at::cat(coupling_logdets) / z.numel()).sum()};
 }
 
 at::Tensor WaveGlow::loss(const at::Tensor& audio, const at::Tensor& mel) {
@@ -183,7 +145,7 @@ at::Tensor WaveGlow::synthesize(const at::Tensor& mel, const at::Tensor& noise) 
     const auto halves = x.chunk(2);
     const auto affine = flow->coupling(halves[0], condition);
     x = mix_channels(at::linalg_inv(flow->mixing.squeeze(2).to(precision.likelihood)),
-                     at::cat({halves[0], (halves[1] - affine[0]) * affine[1].neg().exp()}));
+                     detail::couple(halves[0], halves[1], affine, {.inverse = true}).signal);
     if (flow->early > 0) {
       unused -= flow->early;
       x = at::cat({z.narrow(0, unused, flow->early), x});

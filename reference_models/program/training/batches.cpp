@@ -85,8 +85,14 @@ Example stack(std::span<const Example> examples, c10::Device device) {
     audio.push_back(example.audio);
     mel.push_back(example.mel);
   }
-  return {at::stack(audio).to(device, /*non_blocking=*/true),
-          at::stack(mel).to(device, /*non_blocking=*/true)};
+  const auto upload = [&](const std::vector<at::Tensor>& parts) {
+    std::vector shape = parts[0].sizes().vec();
+    shape.insert(shape.begin(), std::ssize(parts));
+    // A copy from pageable memory may wait for the device.
+    auto staged = at::empty(shape, parts[0].options().pinned_memory(device.is_cuda()));
+    return at::stack_out(staged, parts).to(device, /*non_blocking=*/true);
+  };
+  return {upload(audio), upload(mel)};
 }
 
 }  // namespace lockstep::vocoder

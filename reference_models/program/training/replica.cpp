@@ -51,7 +51,12 @@ Replica::Replica(const World& world, const Settings& settings, bool quiet)
     : settings_(settings),
       model_(seeded_model(settings, world.device())),
       optimizer_(model_->parameters(), settings.lr),
-      plugin_(world, *model_, optimizer_, plugin_options(settings, *model_, quiet)) {}
+      plugin_(world, *model_, optimizer_, plugin_options(settings, *model_, quiet)) {
+  if (!settings.capture) return;
+  captured_ = plugin_.capture([this](const std::vector<at::Tensor>& batch) {
+    return std::vector{model_->loss(batch[0], batch[1])};
+  });
+}
 
 void Replica::initialize(const Batches& batches) {
   plugin_.initialize([&] {
@@ -71,9 +76,15 @@ at::Tensor Replica::backward(const Examples& share, StepTimes& times) {
     const int64_t begin = total * part / parts;
     const int64_t count = total * (part + 1) / parts - begin;
     const auto batch = stack(std::span(share).subspan(begin, count), device);
-    const auto loss = plugin_.forward([&] { return model_->loss(batch.audio, batch.mel); });
-    times.forward += watch.lap();
-    plugin_.backward(loss, {.samples = count, .sync = part + 1 == parts});
+    const BackwardOptions options{.samples = count, .sync = part + 1 == parts};
+    at::Tensor loss;
+    if (captured_) {
+      loss = (*captured_)({batch.audio, batch.mel}, options)[0];
+    } else {
+      loss = plugin_.forward([&] { return model_->loss(batch.audio, batch.mel); });
+      times.forward += watch.lap();
+      plugin_.backward(loss, options);
+    }
     mean.add_(loss.detach(), static_cast<double>(count) / static_cast<double>(total));
     times.backward += watch.lap();
   }

@@ -12,7 +12,8 @@ namespace lockstep::vocoder {
 std::shared_ptr<reference_models::Vocoder> seeded_model(const Settings& settings,
                                                         c10::Device device);
 
-/// Seconds on the host. On a GPU, work shows up in the phase that waits for it.
+/// Seconds on the host. On a GPU, work shows up in the phase that waits for it. A
+/// captured pass counts as backward.
 struct StepTimes {
   double data = 0, forward = 0, backward = 0, update = 0, output = 0;
 
@@ -29,6 +30,7 @@ class Replica {
 
   reference_models::Vocoder& model() { return *model_; }
   Plugin& plugin() { return plugin_; }
+  std::int64_t replays() const { return captured_ ? captured_->replays() : 0; }
 
   /// Collective. Data-dependent initialisation, on a whole global batch.
   void initialize(const Batches& batches);
@@ -45,6 +47,7 @@ class Replica {
   std::shared_ptr<reference_models::Vocoder> model_;
   torch::optim::Adam optimizer_;
   Plugin plugin_;
+  std::optional<Capture> captured_;
 };
 
 }  // namespace lockstep::vocoder

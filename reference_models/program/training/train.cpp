@@ -1,5 +1,7 @@
 #include "training/train.h"
 
+#include <ATen/Context.h>
+
 #include <cmath>
 
 #include "config_file.h"
@@ -32,9 +34,15 @@ class Trainer {
         replica_(world, settings),
         plugin_(replica_.plugin()),
         schedule_(plugin_, [&settings](int64_t updates) { return lr_factor(settings, updates); }),
-        metrics_(plugin_, {"loss", "lr"}, [this](const std::string& json) { log_step(json); }) {
+        metrics_(
+            plugin_, {"loss", "lr"}, [this](const std::string& json) { log_step(json); },
+            Timing::late) {
     if (settings.average_decay > 0)
       average_.emplace(plugin_, settings.average_decay, kAverageState);
+    plugin_.before_step([this] {
+      const double lr = plugin_.optimizers()[0].get().param_groups()[0].options().get_lr();
+      metrics_.record("lr", at::scalar_tensor(lr, at::kDouble));
+    });
     // First, since it explains a change of data better than the sampler can.
     add_run_state();
     plugin_.add_sampler(batches_.sampler());
@@ -99,10 +107,6 @@ class Trainer {
     metrics_.record("loss", replica_.backward(share, times_), std::ssize(share));
     watch_.lap();
     ++timed_steps_;
-    // On a GPU, the schedule learns of the last update only now.
-    plugin_.synchronize();
-    const double lr = plugin_.optimizers()[0].get().param_groups()[0].options().get_lr();
-    metrics_.record("lr", at::scalar_tensor(lr, at::kDouble));
     plugin_.step();
     times_.update += watch_.lap();
     // Read once: a later collective may change the answer, and a stop must find its checkpoint.
@@ -132,11 +136,16 @@ class Trainer {
     const auto is_due = [&](int64_t period) {
       return step == settings_.steps || (step > 0 && period > 0 && step % period == 0);
     };
-    Record values;
-    if (is_due(settings_.validate_every) && corpus_.held_out_size() > 0) validate(values);
+    const bool validating = is_due(settings_.validate_every) && corpus_.held_out_size() > 0;
     // The untrained model's sample is what the later ones are judged against.
     const bool sampling =
         is_due(settings_.sample_every) || (step == 0 && settings_.sample_every > 0);
+    const bool saving = stopping_ || is_due(settings_.save_every);
+    if (!validating && !sampling && !saving) return;
+    metrics_.flush();
+
+    Record values;
+    if (validating) validate(values);
     if (sampling) world_.on_main([&] { sample(values); });
     if (world_.is_main() && !values.empty()) log_validation(values);
 
@@ -144,7 +153,7 @@ class Trainer {
     if (values.contains("loss")) loss = values["loss"];
     const bool is_best = loss && *loss < best_loss_;
     if (is_best) best_loss_ = *loss;
-    if (is_best || stopping_ || is_due(settings_.save_every)) {
+    if (is_best || saving) {
       world_.on_main([&] { log_->sync(); });
       checkpoint_ = plugin_.save(paths_.checkpoints(),
                                  {.keep_last = static_cast<int>(settings_.keep), .metric = loss});
@@ -205,6 +214,7 @@ class Trainer {
         : step > settings_.steps
             ? c10::str("the run is already at step ", step, "; raise --steps to go on")
             : c10::str("finished at step ", step));
+    if (replica_.replays() > 0) say(c10::str(replica_.replays(), " passes on rank 0 were replays"));
     if (checkpoint_) say("checkpoint: " + checkpoint_->string());
     if (sample_) say("sample:     " + sample_->string());
     say("report:     " + paths_.report().string());
@@ -254,6 +264,8 @@ void train(const World& world, const RunPaths& paths, StartMode mode, const Opti
       open_corpus(world, settings, [&console](const std::string& line) { console.warn(line); });
   if (world.is_main()) console.say(corpus->summary());
 
+  // On a GPU, PyTorch's convolutions use TF32 by default. Ours are matrix products, which do not.
+  at::globalContext().setAllowTF32CuBLAS(true);
   Trainer trainer(world, settings, *corpus, paths, console);
   if (mode == StartMode::resume) trainer.resume();
   // Nothing in the folder changes until the settings, the data and the checkpoint have proved good.
