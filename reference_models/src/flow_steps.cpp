@@ -87,6 +87,29 @@ struct CouplingStep : torch::autograd::Function<CouplingStep> {
   }
 };
 
+struct FoldStep : torch::autograd::Function<FoldStep> {
+  static at::Tensor forward(AutogradContext* context, const at::Tensor& x, int64_t factor,
+                            bool back) {
+    at::Tensor y =
+        back ? at::empty({x.size(0) / factor, x.size(1), x.size(2) * factor}, x.options())
+             : at::empty({x.size(0) * factor, x.size(1), x.size(2) / factor}, x.options());
+    const at::Tensor& signal = back ? y : x;
+    const at::Tensor& taps = back ? x : y;
+    fused::launch(x.device(), fused::Fold{{signal.size(0), x.size(1), taps.size(2), factor},
+                                          back,
+                                          array_of(signal),
+                                          array_of(taps)});
+    context->saved_data["factor"] = factor;
+    context->saved_data["back"] = back;
+    return y;
+  }
+
+  static variable_list backward(AutogradContext* context, const variable_list& grads) {
+    auto& saved = context->saved_data;
+    return {apply(grads[0].contiguous(), saved["factor"].toInt(), !saved["back"].toBool()), {}, {}};
+  }
+};
+
 struct DeterminantStep : torch::autograd::Function<DeterminantStep> {
   static at::Tensor forward(AutogradContext* context, const at::Tensor& matrix) {
     at::Tensor logdet = at::empty({1}, matrix.options());
@@ -119,6 +142,16 @@ Transformed couple(const at::Tensor& kept, const at::Tensor& x, const at::Tensor
   const auto results =
       CouplingStep::apply(kept.contiguous(), x.contiguous(), affine.contiguous(), form);
   return {results[0], results[1]};
+}
+
+at::Tensor fold_time(const at::Tensor& x, int64_t factor) {
+  TORCH_INTERNAL_ASSERT(x.size(2) % factor == 0);
+  return FoldStep::apply(x.contiguous(), factor, false);
+}
+
+at::Tensor unfold_time(const at::Tensor& x, int64_t factor) {
+  TORCH_INTERNAL_ASSERT(x.size(0) % factor == 0);
+  return FoldStep::apply(x.contiguous(), factor, true);
 }
 
 at::Tensor log_determinant(const at::Tensor& matrix) {

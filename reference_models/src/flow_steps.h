@@ -2,8 +2,9 @@
 
 #include <ATen/core/Tensor.h>
 
-// The invertible steps, each one launch forward and one backward. They take fp32 or fp64 signals
-// (see Note [Channel-major signals]), and can be differentiated once.
+// The invertible steps, each one launch forward and one backward. They take signals
+// (see Note [Channel-major signals]), in fp32 or fp64 unless they only move values, and can be
+// differentiated once.
 
 namespace lockstep::reference_models::detail {
 
@@ -27,6 +28,10 @@ struct CouplingForm {
 /// Joins `kept` to `x` transformed by the two halves of `affine`.
 Transformed couple(const at::Tensor& kept, const at::Tensor& x, const at::Tensor& affine,
                    CouplingForm form);
+
+/// Moves time into channels: channel factor * k + j at time t is channel k at time factor * t + j.
+at::Tensor fold_time(const at::Tensor& x, int64_t factor);
+at::Tensor unfold_time(const at::Tensor& x, int64_t factor);
 
 /// log |det matrix|, with shape [1].
 at::Tensor log_determinant(const at::Tensor& matrix);

@@ -50,19 +50,4 @@ at::Tensor default_init(at::IntArrayRef shape, int64_t fan_in) {
   return at::empty(shape).uniform_(-bound, bound);
 }
 
-at::Tensor fold_time(const at::Tensor& x, int64_t factor) {
-  const int64_t time = x.size(2) / factor;
-  return x.reshape({x.size(0), x.size(1), time, factor})
-      .permute({0, 3, 1, 2})
-      .contiguous()
-      .view({x.size(0) * factor, x.size(1), time});
-}
-
-at::Tensor unfold_time(const at::Tensor& x, int64_t factor) {
-  const int64_t channels = x.size(0) / factor;
-  return x.reshape({channels, factor, x.size(1), x.size(2)})
-      .permute({0, 2, 3, 1})
-      .reshape({channels, x.size(1), x.size(2) * factor});
-}
-
 }  // namespace lockstep::reference_models::detail

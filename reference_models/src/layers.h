@@ -60,8 +60,4 @@ Conv zero_conv(const Scope& scope, int64_t in, int64_t out);
 /// Draws as LibTorch's convolutions do, uniformly within 1 / sqrt(fan_in).
 at::Tensor default_init(at::IntArrayRef shape, int64_t fan_in);
 
-/// Moves time into channels: channel factor * k + j at time t is channel k at time factor * t + j.
-at::Tensor fold_time(const at::Tensor& x, int64_t factor);
-at::Tensor unfold_time(const at::Tensor& x, int64_t factor);
-
 }  // namespace lockstep::reference_models::detail

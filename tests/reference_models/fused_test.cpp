@@ -208,6 +208,23 @@ TEST_P(Fused, AffineCoupling) {
   }
 }
 
+TEST_P(Fused, FoldingTime) {
+  for (const auto dtype : {at::kDouble, at::kFloat, at::kBFloat16}) {
+    for (const auto& [factor, time] : {std::pair<int64_t, int64_t>{2, 2100}, {8, 3}, {6, 1}}) {
+      expect_alike(
+          {random({3, 2, factor * time}, dtype), random({3 * factor, 2, time}, dtype)},
+          [&](const Tensors& in) {
+            return Tensors{fold_time(in[0], factor), unfold_time(in[1], factor)};
+          },
+          [&](const Tensors& in) {
+            return Tensors{in[0].view({3, 2, time, factor}).permute({0, 3, 1, 2}).flatten(0, 1),
+                           in[1].view({3, factor, 2, time}).permute({0, 2, 3, 1}).flatten(2)};
+          },
+          0);
+    }
+  }
+}
+
 TEST_P(Fused, LogDeterminant) {
   for (const auto& [dtype, tolerance] : kRealTypes) {
     for (const int64_t size : {1, 2, 7, 8, 24}) {

@@ -29,7 +29,7 @@ struct Entries : Entry<Bodies>... {
 
 /// Every body, compiled for one kind of team.
 using Engine =
-    Entries<Activate, ActivateBackward, Gate, GateBackward, JoinWeights, JoinWeightsBackward,
+    Entries<Activate, ActivateBackward, Fold, Gate, GateBackward, JoinWeights, JoinWeightsBackward,
             Normalize, NormalizeBackward, Couple, CoupleBackward, LogDeterminant>;
 
 extern const Engine kBaselineEngine;

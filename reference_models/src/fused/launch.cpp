@@ -1,6 +1,7 @@
 #include "fused/launch.h"
 
 #include <ATen/Parallel.h>
+#include <ATen/ops/empty_strided.h>
 #include <ATen/record_function.h>
 #include <c10/core/DeviceGuard.h>
 #include <c10/core/GradMode.h>
@@ -42,6 +43,16 @@ void check_operand(const at::Tensor& tensor, c10::Device device, int64_t element
 
 void require_first_derivative() {
   TORCH_CHECK(!c10::GradMode::is_enabled(), "the vocoders' layers have no second derivative");
+}
+
+at::Tensor convert(const at::Tensor& matrix, at::ScalarType dtype) {
+  const at::Tensor dense = matrix.is_non_overlapping_and_dense() ? matrix : matrix.contiguous();
+  at::Tensor result = at::empty_strided(dense.sizes(), dense.strides(), at::dtype(dtype));
+  const at::DisableRecordFunctionGuard unannounced;
+  launch(at::kCPU, Activate{.shape = {1, 1, dense.numel()},
+                            .product = {dense.data_ptr(), kernels::type_of(dense.scalar_type())},
+                            .signal = {result.data_ptr(), kernels::type_of(dtype)}});
+  return result;
 }
 
 std::vector<const Engine*> supported_engines() {

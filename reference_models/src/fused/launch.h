@@ -20,6 +20,10 @@ void check_operand(const at::Tensor& tensor, c10::Device device, int64_t element
 /// Bodies give gradients that have no history, so this throws in a backward that wants one.
 void require_first_derivative();
 
+/// A copy of a CPU matrix in another type, with its strides if it is dense. This is a part of a
+/// product that no GPU needs, so it does not show as a launch.
+at::Tensor convert(const at::Tensor& matrix, at::ScalarType dtype);
+
 /// The engines that this processor can run, narrowest first.
 std::vector<const Engine*> supported_engines();
 

@@ -142,6 +142,39 @@ struct ActivateBackward {
   }
 };
 
+/// Moves time into channels, or back: tap j at time t is the signal at kernel * t + j. `shape` has
+/// the shorter time. LibTorch's copy is slow over so short an inner dimension.
+struct Fold {
+  static constexpr const char* kName = "lockstep::fold";
+  static constexpr int kThreads = 256;
+
+  Taps shape;
+  bool back;
+  Array signal, taps;
+
+  Extent extent() const { return shape.extent(); }
+
+  template <class Team>
+  LOCKSTEP_BODY void operator()(const Team& team, int64_t line) const {
+    const Tiles::Tile tile = shape.tiles()[line];
+    const int64_t factor = shape.kernel;
+    with_type(signal.type, [&](auto stored) {
+      auto* spaced = signal.from(stored, tile.row * shape.time * factor);
+      auto* packed = taps.from(stored, shape.start(tile.row));
+      for (int64_t tap = 0; tap < factor; ++tap, ++spaced, packed += shape.stride()) {
+        // A team takes fp64 one element at a time.
+        if (back) {
+          team.each(double{}, tile.begin, tile.end,
+                    [&](auto /*lanes*/, int64_t i) { spaced[i * factor] = packed[i]; });
+        } else {
+          team.each(double{}, tile.begin, tile.end,
+                    [&](auto /*lanes*/, int64_t i) { packed[i] = spaced[i * factor]; });
+        }
+      }
+    });
+  }
+};
+
 /// gated = tanh(filter) * sigmoid(gate). `halves` and `condition` each hold a term of the filter's
 /// rows and then of the gate's, and `halves` is left with the two activations.
 struct Gate {
