@@ -23,6 +23,9 @@ SMALL = {"blocks": 4, "flows": 2, "layers": 2, "split_every": 4, "width": 64}
 PAPER = {"blocks": 8, "flows": 6, "layers": 2, "split_every": 4, "width": 256}
 NARROW = PAPER | {"width": 32}
 TOY = SMALL | {"blocks": 2, "width": 8}
+# A model without blocks is a WaveGlow.
+WAVEGLOW = {"flows": 12, "layers": 8, "width": 256}
+TOY_WAVEGLOW = {"flows": 2, "layers": 2, "width": 8}
 
 # Pass 1 reads a gradient. Pass 2 reads it again, and reads and writes a weight and two moments.
 FP32_BYTES_PER_ELEMENT = 4 + 4 + 2 * 3 * 4
@@ -36,10 +39,11 @@ TARGETS = {
         "tail_paper_o2": 2,
         "tail_narrow_fp32": 3,
         "tail_bandwidth_fraction": 0.85,
-        "step_small_fp32": 1.25,
-        "step_small_half": 1.35,
-        "step_paper_fp32": 1.15,
-        "step_paper_half": 1.3,
+        "step_host_bound": 4,
+        "step_small_fp32": 2.2,
+        "step_small_half": 3,
+        "step_paper_fp32": 1.5,
+        "step_paper_half": 1.8,
         "overlap_fraction": 0.85,
     },
     "cuda": {
@@ -48,8 +52,12 @@ TARGETS = {
         "tail_bandwidth_fraction": 0.85,
         "step_paper_fp32": 1.5,
         "step_paper_half": 1.5,
+        "step_captured": 3,
+        "step_captured_vs_compiled": 1,
     },
 }
+
+MOST_LAUNCHES = {"operators_flowavenet": 4000, "operators_waveglow": 2200}
 
 # Half weights and gradients take 4 bytes a parameter; masters and two moments take 12, over N.
 STATE_BYTES = {
@@ -69,10 +77,15 @@ class Bench:
     def contender(self, side: str, workload: str, ranks: int = 1, **settings: Any) -> Contender:
         job = {"side": side, "workload": workload, "device": self.device, "lr": 1e-4} | settings
         if self.smoke:
-            job |= {"model": TOY, "frames": 2, "elements": 1 << 16}
+            toy = TOY if "blocks" in job.get("model", TOY) else TOY_WAVEGLOW
+            job |= {"model": toy, "frames": 2, "elements": 1 << 16}
+        if side == "compiled":
+            # CUDA graphs are what a PyTorch user would pick on a GPU. A toy run only traces.
+            mode = {"mode": "reduce-overhead"} if self.device == "cuda" else {}
+            job["compile"] = {"backend": "eager"} if self.smoke else mode
         peer = [sys.executable, str(HERE / "peer" / "worker.py")]
         return Contender(
-            peer if side == "pytorch" else [str(self.programs / "lockstep-bench-worker")],
+            peer if side in ("pytorch", "compiled") else [str(self.programs / "lockstep-bench-worker")],
             job,
             ranks,
         )
@@ -126,24 +139,65 @@ def tail(key: str, model: dict[str, int], half: bool, bench: Bench) -> Results:
     return results
 
 
+def product_fraction(steps: list[Sample], half: bool, bench: Bench) -> dict[str, Any]:
+    """The share of a step that its matrix products would take at the speed of a large one."""
+    plain = bench.contender("lockstep", "products", bench.ranks, half=half, elements=1 << 22)
+    rate = column(bench.race({"": plain}, 7, 2)[""], "flops_per_second")
+    fractions = [s["flops"] / rate["value"] / s["seconds"] for s in steps]
+    return spread(fractions) | {"flops": steps[0]["flops"], "flops_per_second": rate}
+
+
 def step(key: str, model: dict[str, int], frames: int, half: bool, bench: Bench) -> Results:
-    contenders = {
-        side: bench.contender(side, "step", bench.ranks, model=model, frames=frames, half=half)
-        for side in ("pytorch", "lockstep", "libtorch")
-    }
+    overlap = key == "step_paper_fp32" and bench.ranks > 1
+    job = {"model": model, "frames": frames, "half": half, "overlap": overlap}
+    sides = ["pytorch", "lockstep", "libtorch"] + (["compiled"] if model is SMALL else [])
+    contenders = {side: bench.contender(side, "step", bench.ranks, **job) for side in sides}
     if model is PAPER and bench.device == "cpu" and not bench.smoke:
-        # The heap still grows in the second step, which would cost PyTorch the most.
-        samples = alternate(contenders, rounds=4, warm_up=2)
+        # The heap still grows in the second step, and the plugin checks for edits until the third.
+        samples = alternate(contenders, rounds=4, warm_up=3)
     else:
         samples = bench.race(contenders, 21)
-    results = {
-        key: speed_up(samples, "pytorch"),
-        f"{key}_vs_libtorch": speed_up(samples, "libtorch"),
-    }
+    results = {key: speed_up(samples, "pytorch")}
+    results |= {f"{key}_vs_{peer}": speed_up(samples, peer) for peer in sides[2:]}
     peaks = {side: max(s["peak_bytes"] for s in samples[side]) for side in samples}
     results[f"{key}_peak_memory"] = spread([peaks["lockstep"] / peaks["pytorch"]])
-    if key == "step_paper_fp32" and bench.ranks > 1:
+    if key != "step_host_bound":
+        results[f"{key}_product_fraction"] = product_fraction(samples["lockstep"], half, bench)
+    if overlap:
         results["overlap_fraction"] = column(samples["lockstep"], "overlap")
+    return results
+
+
+def captured(key: str, peer: str, bench: Bench) -> Results:
+    """A `paper` step at O2 with two clips, which is where a GPU would wait for its host."""
+    job = {"model": PAPER, "frames": 62, "batch": 2, "half": True}
+    contenders = {
+        "lockstep": bench.contender("lockstep", "step", bench.ranks, capture=True, **job),
+        peer: bench.contender(peer, "step", bench.ranks, **job),
+        "uncaptured": bench.contender("lockstep", "step", bench.ranks, **job),
+    }
+    # Past the warm-up of a capture, even at toy sizes.
+    samples = interleave(contenders, *((2, 4) if bench.smoke else (21, 12)))
+    gain = speed_up(samples, "uncaptured")
+    return {key: speed_up(samples, peer), "step_captured_vs_uncaptured": gain}
+
+
+def waveglow(bench: Bench) -> Results:
+    """NVIDIA's shape: width 512 and 10 segments, here of 7,936 samples rather than 8,000."""
+    job = {"model": WAVEGLOW | {"width": 512}, "frames": 31, "batch": 10, "half": True}
+    contender = bench.contender("lockstep", "step", bench.ranks, capture=True, **job)
+    samples = bench.race({"": contender}, 11)[""]
+    rates = [s["audio_samples"] / s["seconds"] for s in samples]
+    return {"waveglow_samples_per_second": spread(rates)}
+
+
+def operators(bench: Bench) -> Results:
+    """The launches of a `paper` step at O2. They do not depend on its length, so it is short."""
+    results = {}
+    for name, model in (("flowavenet", PAPER), ("waveglow", WAVEGLOW)):
+        job = {"model": model, "frames": 1, "half": True, "count": True}
+        counter = bench.contender("lockstep", "step", bench.ranks, **job)
+        results[f"operators_{name}"] = column(interleave({"": counter}, 1, 3)[""], "launches")
     return results
 
 
@@ -204,6 +258,8 @@ SUITES: dict[str, Callable[[Bench], Results]] = {
     "tail_paper_fp32": partial(tail, "tail_paper_fp32", PAPER, False),
     "tail_paper_o2": partial(tail, "tail_paper_o2", PAPER, True),
     "tail_narrow_fp32": partial(tail, "tail_narrow_fp32", NARROW, False),
+    "operators": operators,
+    "step_host_bound": partial(step, "step_host_bound", PAPER | {"width": 4}, 1, False),
     "step_small_fp32": partial(step, "step_small_fp32", SMALL, 16, False),
     "step_small_half": partial(step, "step_small_half", SMALL, 16, True),
     "step_paper_fp32": partial(step, "step_paper_fp32", PAPER, 62, False),
@@ -213,10 +269,19 @@ SUITES: dict[str, Callable[[Bench], Results]] = {
     "passes": passes,
 }
 
+# These would take a CPU hours, and a replay is no faster there.
+GPU_SUITES: dict[str, Callable[[Bench], Results]] = {
+    "step_captured": partial(captured, "step_captured", "pytorch"),
+    "waveglow": waveglow,
+    "step_compiled": partial(captured, "step_captured_vs_compiled", "compiled"),
+}
+
 
 def judge(key: str, value: float, device: str) -> dict[str, Any]:
     if key in STATE_BYTES:
         return {"target": STATE_BYTES[key], "met": abs(value / STATE_BYTES[key] - 1) <= 0.05}
+    if key in MOST_LAUNCHES:
+        return {"target": MOST_LAUNCHES[key], "met": value <= MOST_LAUNCHES[key]}
     if key in TARGETS[device]:
         return {"target": TARGETS[device][key], "met": value >= TARGETS[device][key]}
     return {}
@@ -247,7 +312,7 @@ def main() -> int:
     parser.add_argument("--bin", type=Path, required=True, help="the folder of the built programs")
     parser.add_argument("--out", type=Path, required=True, help="the folder to write to")
     parser.add_argument("--device", choices=list(TARGETS), help="default: cuda if there is a GPU")
-    parser.add_argument("--only", nargs="+", choices=list(SUITES), default=list(SUITES))
+    parser.add_argument("--only", nargs="+", choices=list(SUITES | GPU_SUITES))
     parser.add_argument("--smoke", action="store_true", help="toy sizes, to test the benchmarks")
     arguments = parser.parse_args()
 
@@ -267,11 +332,12 @@ def main() -> int:
 
     arguments.out.mkdir(parents=True, exist_ok=True)
     failed = []
-    for name in arguments.only:
+    suites = SUITES | GPU_SUITES
+    for name in arguments.only or (suites if device == "cuda" else SUITES):
         print(f"bench: {name}", file=sys.stderr, flush=True)
         start, others = time.monotonic(), others_cpu_seconds()
         try:
-            for key, result in SUITES[name](bench).items():
+            for key, result in suites[name](bench).items():
                 summary[key] = result | ({} if bench.smoke else judge(key, result["value"], device))
         except (WorkerError, OSError, subprocess.SubprocessError) as error:
             print(f"bench: {name} failed: {error}", file=sys.stderr)

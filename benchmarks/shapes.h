@@ -7,16 +7,16 @@
 namespace lockstep::benchmarks {
 
 struct Batch {
-  Batch(std::int64_t frames, c10::Device device)
-      : audio(at::randn({1, frames * reference_models::kHop}, device) * 0.1),
-        mel(at::rand({1, 80, frames}, device)) {}
+  Batch(std::int64_t frames, c10::Device device, std::int64_t clips = 1)
+      : audio(at::randn({clips, frames * reference_models::kHop}, device) * 0.1),
+        mel(at::rand({clips, 80, frames}, device)) {}
 
   at::Tensor audio;
   at::Tensor mel;
 };
 
 /// The parameters that get a gradient, found by running a short backward.
-inline std::vector<at::Tensor> used_parameters(reference_models::FloWaveNet& model) {
+inline std::vector<at::Tensor> used_parameters(reference_models::Vocoder& model) {
   auto parameters = model.parameters();
   const Batch batch(2, parameters.front().device());
   model.mark_initialized();

@@ -2,7 +2,7 @@
 # Runs Lockstep's GPU checks and benchmarks in under 8 minutes, or the same on the CPU if there is
 # no GPU. Each part has its own log, and a failure does not stop the rest.
 # Usage: [PYTHON=python3] run.sh [OUT_DIR [PART...]]
-# Parts that are named run side by side, and may take the whole 8 minutes.
+# Parts that are named run side by side, after any benchmarks, and may each take 8 minutes.
 set -u
 
 here=$(cd "$(dirname "$0")" && pwd)
@@ -11,11 +11,14 @@ python=${PYTHON:-python3}
 out=${1:-$here/results}
 named=("${@:2}")
 
-# Processes take turns on a GPU, and a waiting NCCL kernel uses all of its turn. So the parts that
-# wait for the device most often run before those with several ranks, and the benchmarks run alone.
-alone=(kernels amp memcheck racecheck)
-ranks=(graphs loops plugin precision collectives streams compare-O0 compare-O2 vocoder)
-parts=("${alone[@]}" "${ranks[@]}" bench)
+# The most wanted come first, since the time may run out. The benchmarks run alone. Processes take
+# turns on a GPU, and a waiting NCCL kernel uses all of its turn, so the parts that wait for the
+# device most often do not run beside those with several ranks.
+programs=(vocoder compare-O0 compare-O2 capture)
+alone=(kernels fused amp memcheck racecheck)
+ranks=(loops plugin graphs collectives streams precision)
+# torch.compile needs minutes for `paper`, so that benchmark runs only when it is named.
+parts=(bench "${programs[@]}" "${alone[@]}" "${ranks[@]}" compiled)
 
 for name in "${named[@]}"; do
   if [[ " ${parts[*]} " != *" $name "* ]]; then
@@ -36,8 +39,8 @@ print(torch.cuda.get_device_name() if torch.cuda.is_available() else "no GPU")')
   exit 2
 fi
 { read -r libraries && read -r gpus && read -r hardware; } <<<"$facts"
-device=cpu
-[ "$gpus" = 0 ] || device=cuda
+device=cpu engine=cuda_on_host
+[ "$gpus" = 0 ] || device=cuda engine=gpu
 
 mkdir -p "$out" && out=$(cd "$out" && pwd) || exit 2
 export LD_LIBRARY_PATH=$libraries:$here/lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
@@ -49,7 +52,7 @@ export NCCL_SOCKET_IFNAME=lo NCCL_IB_DISABLE=1 NCCL_DEBUG=${NCCL_DEBUG:-WARN}
 unset LOCKSTEP_PYTHON
 echo "Device: $device ($hardware)" | tee "$out/verdicts.txt"
 
-verdict() { printf '%-12s %s\n' "$1" "$2" | tee -a "$out/verdicts.txt"; }
+verdict() { printf '%-18s %s\n' "$1" "$2" | tee -a "$out/verdicts.txt"; }
 
 # limited NAME COMMAND...
 limited() {
@@ -76,28 +79,38 @@ sanitize() {
     verdict "$1" "not run: it needs a GPU and the CUDA toolkit's compute-sanitizer"
     return
   fi
-  # Without LibTorch's caching allocator each tensor has bounds of its own.
-  limited "$1" env PYTORCH_NO_CUDA_MEMORY_CACHING=1 "$sanitizer" --tool "$1" --error-exitcode 1 \
-    --kernel-name kns=lockstep "$bin/kernels_tests" --gtest_filter='*/gpu'
+  local check=("$sanitizer" --tool "$1" --error-exitcode 1 --kernel-name kns=lockstep)
+  # Without LibTorch's caching allocator each tensor has bounds of its own. A graph needs it.
+  local uncached=(env PYTORCH_NO_CUDA_MEMORY_CACHING=1 "${check[@]}")
+  limited "$1-passes" "${uncached[@]}" "$bin/kernels_tests" --gtest_filter='*/gpu' &
+  limited "$1-fused" "${uncached[@]}" "$bin/reference_models_tests" --gtest_filter='Layers/*/gpu' &
+  limited "$1-capture" "${check[@]}" "$bin/lockstep-vocoder" train --device cuda --capture \
+    --opt-level O2 --steps 6 --held-out 0 --sample-every 0 --overwrite --out "$out/$1-run" &
+  wait
 }
 
 bench() {
-  # The most wanted first, since the time may run out. `state` measures the same on any device.
-  local options=(--only tail_paper_fp32 tail_paper_o2 step_paper_half step_paper_fp32
-    tail_narrow_fp32 step_small_fp32 step_small_half overheads passes)
-  [ $device = cuda ] || options=(--smoke --only tail_paper_fp32 step_small_half)
-  limited bench "$python" "$here/benchmarks/run.py" --bin "$bin" --out "$out" --device $device \
+  # `state` and `operators` measure the same on any device, and the `small` steps would compile.
+  local options=(--only tail_paper_fp32 step_captured waveglow tail_paper_o2 step_paper_half
+    step_paper_fp32 tail_narrow_fp32 overheads passes)
+  [ "$1" = bench ] || options=(--only step_compiled step_small_half step_small_fp32)
+  [ $device = cuda ] || options=(--smoke "${options[@]:0:3}")
+  limited "$1" "$python" "$here/benchmarks/run.py" --bin "$bin" --out "$out/$1" --device $device \
     "${options[@]}"
-  [ ! -f "$out/summary.md" ] || cat "$out/summary.md"
+  [ ! -f "$out/$1/summary.md" ] || cat "$out/$1/summary.md"
 }
 
 run_part() {
   local graphs='Graph.*' loops='Loop.*:Random*' precision='Precision.*:Sharding.*:Hooks.*'
+  local capture='Capture.*'
   case $1 in
     kernels | amp) limited "$1" "$bin/$1_tests" ;;
     memcheck | racecheck) sanitize "$1" ;;
-    graphs | loops | precision) limited "$1" "$bin/plugin_tests" --gtest_filter="${!1}" ;;
-    plugin) limited plugin "$bin/plugin_tests" --gtest_filter="-$graphs:$loops:$precision" ;;
+    fused) limited fused "$bin/reference_models_tests" --gtest_filter="Layers/*/$engine" ;;
+    graphs | loops | precision | capture) limited "$1" "$bin/plugin_tests" --gtest_filter="${!1}" ;;
+    plugin)
+      limited plugin "$bin/plugin_tests" --gtest_filter="-$graphs:$loops:$precision:$capture"
+      ;;
     collectives) limited collectives "$bin/ddp_tests" ;;
     streams) limited streams "$bin/gpu_tests" ;;
     compare-*)
@@ -112,19 +125,22 @@ run_part() {
 together() {
   local limit=$1 name
   for name in "${@:2}"; do
-    [ "$name" = bench ] || run_part "$name" &
+    [[ $name != bench && $name != compiled ]] || bench "$name"
+  done
+  for name in "${@:2}"; do
+    run_part "$name" &
     [ $device = cuda ] || wait
   done
   wait
-  [[ " ${*:2} " != *" bench "* ]] || bench
 }
 
 if [ ${#named[@]} -gt 0 ]; then
   together 460 "${named[@]}"
 else
+  together 170 bench
+  together 110 "${programs[@]}"
   together 70 "${alone[@]}"
-  together 260 "${ranks[@]}"
-  together $((SECONDS < 340 ? 470 - SECONDS : 130)) bench
+  together $((SECONDS < 350 ? 470 - SECONDS : 120)) "${ranks[@]}"
 fi
 
 echo "Logs are in $out; it took $SECONDS s"

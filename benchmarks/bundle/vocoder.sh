@@ -1,6 +1,6 @@
 #!/bin/sh
 # Trains each vocoder on 2 ranks in fp16 with sharded state, once straight through and once with a
-# resume, which must give the same bytes. Then synthesises from it.
+# resume, which must give the same bytes. Then synthesises from it, and trains it with --capture.
 # Usage: vocoder.sh BIN_DIR OUT_DIR DEVICE
 set -eu
 
@@ -38,4 +38,14 @@ for model in flowavenet waveglow; do
   cmp "$whole/metrics.jsonl" "$parts/metrics.jsonl"
   "$bin/lockstep-vocoder" synthesize --device "$device" --checkpoint "$parts" \
     --input "$parts/samples/recording.wav" --out "$out/$model.wav"
+done
+
+# Last, so that a fault in capture hides none in the rest.
+for model in flowavenet waveglow; do
+  train --out "$out/$model-captured" --overwrite --steps 12 --capture >"$out/$model-captured.log"
+  whole_id=$!
+  wait "$whole_id"
+  whole_id=
+  grep replays "$out/$model-captured.log"
+  cmp "$out/$model-whole/metrics.jsonl" "$out/$model-captured/metrics.jsonl"
 done

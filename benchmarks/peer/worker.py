@@ -72,6 +72,7 @@ def step(job: Job, device: torch.device) -> Sampler:
         gradient_as_bucket_view=True,
     )
     parameters = list(model.parameters())
+    forward = torch.compile(model, **job["compile"]) if "compile" in job else model
     optimizer = torch.optim.Adam(parameters, job["lr"], fused=True)
     batch = make_batch(job, job["frames"], device)
 
@@ -80,7 +81,7 @@ def step(job: Job, device: torch.device) -> Sampler:
         dist.barrier()
         start = now(device)
         with torch.autocast(device.type, torch.bfloat16, enabled=job["half"]):
-            loss = model(*batch)
+            loss = forward(*batch)
         forward_end = time.perf_counter()
         loss.backward()
         backward_end = time.perf_counter()

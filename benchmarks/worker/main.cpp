@@ -25,8 +25,8 @@ World make_world(const Job& job) {
   return World(options);
 }
 
-std::unique_ptr<reference_models::FloWaveNet> make_model(const Job& job) {
-  auto model = std::make_unique<reference_models::FloWaveNet>(job.model);
+std::shared_ptr<reference_models::Vocoder> make_model(const Job& job) {
+  auto model = reference_models::make_vocoder(job.model);
   model->mark_initialized();
   model->to(job.device);
   return model;
@@ -40,18 +40,25 @@ std::unique_ptr<Workload> make_workload(const nlohmann::json& settings) {
           .half = settings.value("half", false),
           .sharded = settings.value("sharded", false),
           .queued = settings.value("queued", false),
+          .capture = settings.value("capture", false),
+          .overlap = settings.value("overlap", false),
+          .count = settings.value("count", false),
           .lr = settings.at("lr"),
+          .clips = settings.value("batch", 1L),
           .frames = settings.value("frames", 0L),
           .tensors = settings.value("tensors", 0L),
           .elements = settings.value("elements", 0L),
           .store = settings.value("store", "")};
   if (settings.contains("model")) {
     const auto& model = settings["model"];
-    job.model = {.flows = model.at("flows"),
-                 .layers = model.at("layers"),
-                 .width = model.at("width"),
-                 .blocks = model.at("blocks"),
-                 .split_every = model.at("split_every")};
+    job.model = {
+        .flows = model.at("flows"), .layers = model.at("layers"), .width = model.at("width")};
+    if (model.contains("blocks")) {
+      job.model.blocks = model["blocks"];
+      job.model.split_every = model.at("split_every");
+    } else {
+      job.model.architecture = reference_models::Architecture::WaveGlow;
+    }
   }
   const std::map<std::string, decltype(&make_tail)> makers{
       {"tail", make_tail},
@@ -59,6 +66,7 @@ std::unique_ptr<Workload> make_workload(const nlohmann::json& settings) {
       {"bookkeeping", make_bookkeeping},
       {"state", make_state},
       {"bandwidth", make_bandwidth},
+      {"products", make_products},
       {"checksums", make_checksums}};
   return makers.at(settings.at("workload"))(job);
 }

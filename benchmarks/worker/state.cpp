@@ -51,7 +51,7 @@ class State final : public Workload {
 
   World world_;
   double heap_before_;
-  std::unique_ptr<reference_models::FloWaveNet> model_;
+  std::shared_ptr<reference_models::Vocoder> model_;
   torch::optim::Adam optimizer_;
   Plugin plugin_;
 };

@@ -1,4 +1,5 @@
 #include <lockstep/ddp/detail/forwarding_transport.h>
+#include <lockstep/kernels/detail/operator_watch.h>
 #include <lockstep/plugin/plugin.h>
 #include <torch/optim/adam.h>
 
@@ -45,21 +46,40 @@ class OverlapWatch final : public detail::ForwardingTransport {
 };
 
 PluginOptions step_options(const Job& job, const reference_models::Vocoder& model) {
-  if (!job.half) return {.max_grad_norm = 1.0};
-  return {.opt_level = OptLevel::O2,
-          .half_dtype = at::kBFloat16,
-          .keep_fp32 = model.fp32_parameters(),
-          .max_grad_norm = 1.0};
+  PluginOptions options{.max_grad_norm = 1.0};
+  // A step is like any later one from the fourth on, if the first ten need not be reported on.
+  if (job.count) options.distributed.report_unused_at = 0;
+  if (!job.half) return options;
+  options.opt_level = OptLevel::O2;
+  options.half_dtype = at::kBFloat16;
+  options.keep_fp32 = model.fp32_parameters();
+  return options;
+}
+
+/// The multiplications and additions of a matrix product; 0 for any other operation.
+double count_flops(const detail::Operation& operation) {
+  const bool adds = operation.name == "aten::addmm";
+  if (!adds && operation.name != "aten::mm" && operation.name != "mkldnn::_linear_pointwise")
+    return 0;
+  const std::int64_t depth = operation.arguments[adds ? 1 : 0].toTensor().size(1);
+  return 2 * static_cast<double>(depth * operation.results[0].toTensor().numel());
 }
 
 class Step final : public Workload {
  public:
   explicit Step(const Job& job)
-      : world_(make_world(job)),
+      : counts_(job.count),
+        world_(make_world(job)),
         model_(make_model(job)),
         optimizer_(model_->parameters(), job.lr),
         plugin_(world_, *model_, optimizer_, step_options(job, *model_)),
-        batch_(job.frames, job.device) {
+        batch_(job.frames, job.device, job.clips) {
+    if (job.capture) {
+      captured_ = plugin_.capture([this](const std::vector<at::Tensor>& batch) {
+        return std::vector{model_->loss(batch[0], batch[1])};
+      });
+    }
+    if (!job.overlap) return;
     overlap_->count_gradients(model_->parameters());
     detail::wrap_transport(world_, [this](auto inner) {
       overlap_->wrap(std::move(inner));
@@ -68,12 +88,30 @@ class Step final : public Workload {
   }
 
   Sample sample() override {
+    // Watching takes time, so of the timed steps only the first warm-up is watched.
+    if (!counts_ && plugin_.steps() > 0) return timed();
+    const Scope watch = detail::watch_operators([this](const detail::Operation& operation) {
+      launches_ += operation.computes() ? 1 : 0;
+      flops_ += count_flops(operation);
+    });
+    launches_ = flops_ = 0;
+    return timed();
+  }
+
+ private:
+  Sample timed() {
     world_.barrier();
-    const double start = now(world_.device());
-    const auto loss = plugin_.forward([&] { return model_->loss(batch_.audio, batch_.mel); });
-    const double forward_end = now();
     overlap_->restart();
-    plugin_.backward(loss);
+    const double start = now(world_.device());
+    double forward_end = start;
+    if (captured_) {
+      (*captured_)({batch_.audio, batch_.mel});
+      TORCH_CHECK(captured_->refusal().empty(), "capture is off, because ", captured_->refusal());
+    } else {
+      const auto loss = plugin_.forward([&] { return model_->loss(batch_.audio, batch_.mel); });
+      forward_end = now();
+      plugin_.backward(loss);
+    }
     const double backward_end = now();
     const StepResult result = plugin_.step();
     const double end = now(world_.device());
@@ -82,16 +120,22 @@ class Step final : public Workload {
             {"forward", forward_end - start},
             {"backward", backward_end - forward_end},
             {"tail", end - backward_end},
-            {"overlap", overlap_->fraction()}};
+            {"overlap", overlap_->fraction()},
+            {"launches", launches_},
+            {"flops", flops_},
+            {"audio_samples", static_cast<double>(batch_.audio.numel())}};
   }
 
- private:
+  bool counts_;
   World world_;
-  std::unique_ptr<reference_models::FloWaveNet> model_;
+  std::shared_ptr<reference_models::Vocoder> model_;
   torch::optim::Adam optimizer_;
   Plugin plugin_;
   Batch batch_;
+  std::optional<Capture> captured_;
   std::shared_ptr<OverlapWatch> overlap_ = std::make_shared<OverlapWatch>();
+  double launches_ = 0;
+  double flops_ = 0;
 };
 
 }  // namespace

@@ -61,7 +61,7 @@ class StockStep final : public Workload {
                  /*gradient_as_bucket_view=*/true, /*param_names=*/{},
                  c10d::kDefaultFirstBucketBytes, /*skip_all_reduce_unused_params=*/false,
                  /*use_python_reducer=*/false, /*bucket_bytes_cap_list=*/{}),
-        batch_(job.frames, job.device) {}
+        batch_(job.frames, job.device, job.clips) {}
   ~StockStep() noexcept override = default;
 
   Sample sample() override {
@@ -99,7 +99,7 @@ class StockStep final : public Workload {
   Job job_;
   c10::DeviceGuard guard_;
   c10::intrusive_ptr<c10d::ProcessGroup> group_;
-  std::unique_ptr<reference_models::FloWaveNet> model_;
+  std::shared_ptr<reference_models::Vocoder> model_;
   std::vector<at::Tensor> parameters_;
   torch::optim::Adam optimizer_;
   c10d::Reducer reducer_;

@@ -92,7 +92,7 @@ class Tail final : public Workload {
  private:
   bool queued_;
   World world_;
-  std::unique_ptr<reference_models::FloWaveNet> model_;
+  std::shared_ptr<reference_models::Vocoder> model_;
   std::vector<at::Tensor> used_;
   torch::optim::Adam optimizer_;
   Plugin plugin_;
@@ -126,7 +126,7 @@ class StockTail final : public Workload {
 
  private:
   c10::Device device_;
-  std::unique_ptr<reference_models::FloWaveNet> model_;
+  std::shared_ptr<reference_models::Vocoder> model_;
   std::vector<at::Tensor> used_;
   torch::optim::Adam optimizer_;
   std::vector<at::Tensor> values_;

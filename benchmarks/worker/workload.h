@@ -19,7 +19,12 @@ struct Job {
   bool sharded = false;
   /// Time the GPU alone, behind other work.
   bool queued = false;
+  /// For a step: replay it; note how much of its reduction overlaps; count its launches.
+  bool capture = false;
+  bool overlap = false;
+  bool count = false;
   double lr = 0;
+  std::int64_t clips = 1;
   std::int64_t frames = 0;
   std::int64_t tensors = 0;
   std::int64_t elements = 0;
@@ -47,6 +52,8 @@ std::unique_ptr<Workload> make_bookkeeping(const Job& job);
 std::unique_ptr<Workload> make_state(const Job& job);
 /// The bytes a second of LibTorch's simplest loops, over `elements` floats.
 std::unique_ptr<Workload> make_bandwidth(const Job& job);
+/// The floating-point operations a second of a plain product of two `elements`-sized matrices.
+std::unique_ptr<Workload> make_products(const Job& job);
 /// The checksums that compare replicas.
 std::unique_ptr<Workload> make_checksums(const Job& job);
 
@@ -56,6 +63,6 @@ double now(c10::Device device = at::kCPU);
 World make_world(const Job& job);
 
 /// On the job's device. ActNorm stays the identity, as in the PyTorch peer.
-std::unique_ptr<reference_models::FloWaveNet> make_model(const Job& job);
+std::shared_ptr<reference_models::Vocoder> make_model(const Job& job);
 
 }  // namespace lockstep::benchmarks
