@@ -103,7 +103,10 @@ bool Operation::reads_values() const {
   // These have the tag, or would need it, only for some of their arguments.
   if (name == "aten::index") return has_mask(arguments[1]);
   if (name == "aten::index_put" || name == "aten::index_put_" || name == "aten::_index_put_impl_") {
-    return has_mask(arguments[1]) && arguments[2].toTensor().numel() > 1;
+    // Only one value from the host makes it a masked_fill.
+    const at::Tensor& values = arguments[2].toTensor();
+    return has_mask(arguments[1]) &&
+           (values.numel() > 1 || !values.is_cpu() || arguments[3].toBool());
   }
   if (name == "aten::repeat_interleave") return arguments.back().isNone();
   return op->hasTag(at::Tag::data_dependent_output) || op->hasTag(at::Tag::dynamic_output_shape) ||

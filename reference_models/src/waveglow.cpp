@@ -44,7 +44,10 @@ at::Tensor random_rotation(int64_t size) {
 }
 
 at::Tensor mix_channels(const at::Tensor& matrix, const at::Tensor& x) {
-  return at::mm(matrix, x.flatten(1)).view(x.sizes());
+  // In fp32 a GPU may round the audio to TF32, which the log-determinant would not account for.
+  return at::mm(matrix.to(at::kDouble), x.flatten(1).to(at::kDouble))
+      .to(x.scalar_type())
+      .view(x.sizes());
 }
 
 }  // namespace

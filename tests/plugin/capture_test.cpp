@@ -191,6 +191,16 @@ RANKS_TEST(Capture, LooksAtMoreThanOneStepsMicroBatches, .sizes = {1}) {
   EXPECT_THAT(pass.refusal(), mentions("was 0 and is now 1"));
 }
 
+RANKS_TEST(Capture, NeverRepeatsWhatOnlyTheRecordedRunDid, .sizes = {1}) {
+  Captured run(rank);
+  Capture pass = run.plugin.capture([&](const Tensors& x) {
+    return Tensors{run.net.loss(x[0]) * (run.plugin.steps() == 3 ? 2 : 1)};
+  });
+  run.train(pass, 8);
+  EXPECT_LE(pass.replays(), 1);
+  EXPECT_THAT(pass.refusal(), mentions("was 1 and is now 2"));
+}
+
 RANKS_TEST(Capture, CatchesABodyThatStartsToChange) {
   Captured run(rank);
   double beta = 1;

@@ -132,6 +132,21 @@ RANKS_TEST(Edit, AHookSeesItsParametersWholeGradient, .sizes = {1, 2}) {
             1e-6);
 }
 
+RANKS_TEST(Edit, AHostsOwnBackwardReturnsWithTheSumSoFar, .sizes = {1, 2}) {
+  Edited run(rank);
+  Net reference;
+  for (int part = 0; part < 2; ++part) {
+    reference.loss(batch(rank.number, part)).backward();
+    const auto backward = [&](const at::Tensor& scaled) {
+      scaled.backward();
+      EXPECT_LE(relative_error(joined(grads_of(run.net.parameters())),
+                               joined(grads_of(reference.parameters()))),
+                1e-6);
+    };
+    run.plugin.scale_loss(run.loss(part), backward, {.sync = false});
+  }
+}
+
 RANKS_TEST(Edit, APlainBackwardThatThrowsLeavesWhatStockLibTorchDoes, .sizes = {1}) {
   for (const bool discard : {false, true}) {
     Edited run(rank);

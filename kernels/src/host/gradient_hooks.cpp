@@ -294,7 +294,11 @@ void GradientStore::run_pass(const BackwardPass& pass) {
     if (weight != 1) root = root.to(c10::promoteTypes(root.scalar_type(), c10::kFloat)) * weight;
   }
   if (pass.scale) root = pass.scale(root);
-  const unsigned begin = root.register_hook([this](const at::Tensor&) {
+  const unsigned begin = root.register_hook([this, &pass](const at::Tensor&) {
+    // The host's function may look at `.grad` as soon as its backward returns.
+    if (pass.run && in_backward_) {
+      autograd::Engine::get_default_engine().queue_callback([this] { gather(); });
+    }
     if (listener_ != nullptr) listener_->begin();
   });
   const auto remove = c10::make_scope_exit([&] { root.remove_hook(begin); });

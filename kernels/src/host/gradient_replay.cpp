@@ -11,7 +11,7 @@ struct GradientStore::Recording {
   std::vector<bool> reached;
 };
 
-std::vector<std::size_t> GradientStore::record(const at::Tensor& root, const double* overwrite) {
+std::vector<std::size_t> GradientStore::record(const BackwardPass& pass, const double* overwrite) {
   gather();
   streams_.clear();
   std::vector<at::Tensor> set_aside;
@@ -25,7 +25,7 @@ std::vector<std::size_t> GradientStore::record(const at::Tensor& root, const dou
     for (const std::size_t i : std::exchange(held_, {})) release(i);
     for (std::size_t k = 0; k < managed_.size(); ++k) grad_of(managed_[k]) = set_aside[k];
   });
-  run_pass({.loss = root});
+  run_pass(pass);
   gather(overwrite);
   std::vector<std::size_t> reached;
   std::ranges::copy_if(managed_, std::back_inserter(reached),

@@ -4,7 +4,8 @@
 //
 //  1. One plain run, in which the body may set itself up.
 //  2. Traced runs, until two from different steps agree. Any difference rules capture out.
-//  3. Replays. After every `check_every` of them comes a traced run, which must agree again.
+//  3. The recording, which is traced too and must agree.
+//  4. Replays. After every `check_every` of them comes a traced run, which must agree again.
 //
 // A recording holds forward, backward and the launches that gather gradients into the store. The
 // round and the step stay eager, so every guard works as before. What varies from call to call is
@@ -15,17 +16,17 @@
 #include <lockstep/ddp/detail/exchange.h>
 #include <lockstep/kernels/detail/hash.h>
 #include <lockstep/kernels/detail/text.h>
-#include <torch/csrc/autograd/functions/accumulate_grad.h>
 
 #include <list>
 
+#include "capture/observation.h"
 #include "capture/recorder.h"
-#include "capture/trace.h"
 #include "plugin_impl.h"
 
 namespace lockstep {
 namespace {
 
+using detail::Observation;
 using detail::require;
 using Tensors = std::vector<at::Tensor>;
 
@@ -58,36 +59,6 @@ struct Graph {
   }
 };
 
-/// One eager run of a body, as it is watched.
-struct Observation {
-  explicit Observation(c10::Device device) : trace(device) {}
-
-  Scope watch_forward() {
-    return detail::watch_operators([this](const auto& operation) { see(operation, true); });
-  }
-
-  /// What comes before the gradient reaches `loss` is the plugin's.
-  void run_backward(const at::Tensor& root, const at::Tensor& loss) {
-    bool begun = false;
-    const unsigned hook = loss.register_hook([&](const at::Tensor&) { begun = true; });
-    const Scope unhook([&] { loss.remove_hook(hook); });
-    const Scope watch =
-        detail::watch_operators([&](const auto& operation) { see(operation, begun); });
-    root.backward();
-  }
-
-  void see(const detail::Operation& operation, bool in_body) {
-    // What happens to a leaf's gradient is the store's business, and depends on what it holds.
-    const auto node = torch::autograd::get_current_node();
-    const auto* accumulator = dynamic_cast<torch::autograd::AccumulateGrad*>(node.get());
-    if (accumulator != nullptr) leaves.emplace_back(accumulator->variable.getIntrusivePtr());
-    in_body&& accumulator == nullptr ? trace.add(operation) : trace.pass_over(operation);
-  }
-
-  detail::Trace trace;
-  std::vector<c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>> leaves;
-};
-
 Tensors detached(Tensors tensors) {
   for (at::Tensor& tensor : tensors) tensor = tensor.detach();
   return tensors;
@@ -105,13 +76,13 @@ struct Capture::Impl {
         device(host.parameters.device()) {}
 
   Tensors run(const Tensors& inputs, const BackwardOptions& how, const CallSite& site);
-  Tensors call_body(const Tensors& inputs) const;
+  Tensors call_body(const Tensors& inputs, std::optional<Observation>& seen) const;
   std::uint64_t fingerprint() const;
   void restart();
   void refuse(const std::string& reason);
   Graph* find_graph(const Tensors& inputs);
   void judge(Graph& graph, Observation& seen);
-  std::string find_stray_leaf(const Observation& seen) const;
+  bool record(Graph& graph);
   void run_for_recording(Graph& graph);
   Tensors replay(Graph& graph, const BackwardOptions& how, const CallSite& site);
 
@@ -134,7 +105,8 @@ struct Capture::Impl {
   std::list<Graph> graphs;
 };
 
-Tensors Capture::Impl::call_body(const Tensors& inputs) const {
+Tensors Capture::Impl::call_body(const Tensors& inputs, std::optional<Observation>& seen) const {
+  const Scope watch = seen ? seen->watch_forward() : Scope(nullptr);
   const c10::AutoGradMode grad_mode(true);
   Tensors outputs = body(inputs);
   require(!outputs.empty() && std::ranges::all_of(outputs, &at::Tensor::defined),
@@ -216,26 +188,11 @@ Graph* Capture::Impl::find_graph(const Tensors& inputs) {
   return &graphs.emplace_back(Graph{std::move(fixed)});
 }
 
-/// A tensor outside the store that backward gave a `.grad`, which a replay would not.
-std::string Capture::Impl::find_stray_leaf(const Observation& seen) const {
-  std::unordered_set<const c10::TensorImpl*> own;
-  for (const std::size_t i : host.store.managed()) {
-    own.insert(host.parameters[i].tensor.unsafeGetTensorImpl());
-  }
-  for (const auto& weak : seen.leaves) {
-    const auto leaf = weak.lock();
-    if (!leaf || own.contains(leaf.get()) || !leaf->grad().defined()) continue;
-    return c10::str("its backward gives a gradient to a tensor of shape ", leaf->sizes(),
-                    " that the plugin does not train; add that to an optimizer, or freeze it");
-  }
-  return {};
-}
-
 /// After a traced run whose autograd graph is gone.
 void Capture::Impl::judge(Graph& graph, Observation& seen) {
   const std::int64_t step = host.replica.steps() + 1;
   std::string reason = seen.trace.obstacle();
-  if (reason.empty()) reason = find_stray_leaf(seen);
+  if (reason.empty()) reason = seen.find_stray_leaf(host.parameters, host.store);
   if (reason.empty() && graph.trace && !graph.proven) {
     reason = seen.trace.change_since(*graph.trace);
     if (!reason.empty()) reason += kChangeRemedy;
@@ -250,25 +207,38 @@ void Capture::Impl::judge(Graph& graph, Observation& seen) {
 }
 
 void Capture::Impl::run_for_recording(Graph& graph) {
-  const Tensors outputs = call_body(graph.inputs);
+  // On a CPU each replay comes here, and only the first stands for the recording.
+  std::optional<Observation> seen;
+  if (graph.outputs.empty()) seen.emplace(device);
+  const Tensors outputs = call_body(graph.inputs, seen);
   const c10::AutoGradMode grad_mode(true);
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
-  graph.reached = host.store.record(outputs[0].sum() * factor, overwrite.const_data_ptr<double>());
+  detail::BackwardPass pass{.loss = outputs[0].sum() * factor};
+  if (seen) pass.run = [&](const at::Tensor& root) { seen->run_backward(root, outputs[0]); };
+  graph.reached = host.store.record(pass, overwrite.const_data_ptr<double>());
   graph.outputs = detached(outputs);
+  const std::string change = seen ? seen->trace.change_since(*graph.trace) : "";
+  if (!change.empty()) refuse(change + kChangeRemedy);
 }
 
-Tensors Capture::Impl::replay(Graph& graph, const BackwardOptions& how, const CallSite& site) {
+/// Whether the graph can be replayed.
+bool Capture::Impl::record(Graph& graph) {
+  if (graph.replay) return true;
   if (!factor.defined()) {
     factor = at::zeros({}, at::dtype(c10::kDouble).device(device));
     overwrite = at::empty_like(factor);
   }
   try {
-    if (!graph.replay)
-      graph.replay = recorder->record([this, &graph] { run_for_recording(graph); });
+    graph.replay = recorder->record([this, &graph] { run_for_recording(graph); });
   } catch (const std::exception& error) {
+    // A failed recording may leave LibTorch's generator unusable, so going on eagerly is no remedy.
     refusal = c10::str("CUDA could not record it: ", error.what());
     throw Error("a body passed its checks, but " + refusal + "; run it without capture()");
   }
+  return refusal.empty();
+}
+
+Tensors Capture::Impl::replay(Graph& graph, const BackwardOptions& how, const CallSite& site) {
   host.share_options();
   detail::BackwardPass pass = host.engine.pass({}, how, {});
   pass.replay = [&, scale = pass.scale](double weight, bool overwrites) {
@@ -301,14 +271,13 @@ Tensors Capture::Impl::run(const Tensors& inputs, const BackwardOptions& how,
     if (how.samples != 0 && !host.store.watching()) graph = find_graph(inputs);
     if (graph != nullptr) {
       for (std::size_t k = 0; k < inputs.size(); ++k) graph->inputs[k].copy_(inputs[k]);
-      if (graph->proven && std::ssize(graph->unchecked) < options.check_every) {
+      if (graph->proven && std::ssize(graph->unchecked) < options.check_every && record(*graph)) {
         return replay(*graph, how, site);
       }
       on_stream.emplace(recorder->enter());
-      if (graph->runs++ > 0) seen.emplace(device);
+      if (graph->runs++ > 0 && refusal.empty()) seen.emplace(device);
     }
-    const Scope watch = seen ? seen->watch_forward() : Scope(nullptr);
-    outputs = call_body(graph != nullptr ? graph->inputs : inputs);
+    outputs = call_body(graph != nullptr ? graph->inputs : inputs, seen);
   }
   const auto checked_backward = [&](const at::Tensor& root) {
     seen->run_backward(root, outputs[0]);

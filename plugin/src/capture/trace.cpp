@@ -39,11 +39,16 @@ Trace::Memory& Trace::memory_of(const at::Tensor& tensor, bool outside) {
       .first->second;
 }
 
+bool Trace::is_from_device(const at::Tensor& tensor) const {
+  const auto found = memories_.find(tensor.storage().unsafeGetStorageImpl());
+  return found != memories_.end() && found->second.from_device;
+}
+
 std::string Trace::describe(const at::Tensor& tensor) {
   if (!tensor.defined()) return "none";
   // A launch takes these by value.
   if (tensor.unsafeGetTensorImpl()->is_wrapped_number() ||
-      (tensor.is_cpu() && !device_.is_cpu() && tensor.dim() == 0)) {
+      (tensor.is_cpu() && !device_.is_cpu() && tensor.dim() == 0 && !is_from_device(tensor))) {
     return describe(c10::IValue(tensor.item()));
   }
   std::string text = c10::toString(tensor.scalar_type()) + (' ' + list_numbers(tensor.sizes()));
@@ -111,10 +116,12 @@ void Trace::pass_over(const Operation& operation) {
   for_each_tensor(operation.results, [&](const at::Tensor& result) {
     if (!result.has_storage()) return;
     bool is_new = true;
+    bool from_device = false;
     for_each_tensor(operation.arguments, [&](const at::Tensor& given) {
       is_new = is_new && !result.is_alias_of(given);
+      from_device = from_device || given.device() == device_;
     });
-    if (is_new) memory_of(result, false);
+    if (is_new) memory_of(result, false).from_device = from_device;
   });
 }
 

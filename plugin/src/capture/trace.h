@@ -18,6 +18,8 @@ class Trace {
   /// For an operator that is no part of the body, but whose results the body may read.
   void pass_over(const Operation& operation);
 
+  /// Notes an obstacle, unless there is one.
+  void object(const std::string& obstacle);
   /// The first thing that no recording could repeat, or nothing.
   const std::string& obstacle() const { return obstacle_; }
   /// The first change since an earlier run, or nothing.
@@ -39,13 +41,16 @@ class Trace {
     const void* data;
     /// Given when the body first reads it.
     std::int64_t number = -1;
+    /// Made by an operator on the device, although it may lie on the host. Attention returns its
+    /// random seed so, and keeps that on the device in a recording.
+    bool from_device = false;
   };
 
   Memory& memory_of(const at::Tensor& tensor, bool outside);
+  bool is_from_device(const at::Tensor& tensor) const;
   std::string describe(const c10::IValue& value);
   std::string describe(const at::Tensor& tensor);
   void check_devices(const Operation& operation);
-  void object(const std::string& obstacle);
 
   c10::Device device_;
   std::vector<Line> lines_;

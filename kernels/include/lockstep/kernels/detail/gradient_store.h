@@ -160,10 +160,10 @@ class GradientStore {
 
   // Capture.
 
-  /// Runs backward on `root` so that its launches can be repeated: they add to the slots, or
+  /// Runs backward so that its launches can be repeated: they add to the slots, or
   /// overwrite them while that flag on the device is set. Returns those slots, and changes no
   /// state.
-  std::vector<std::size_t> record(const at::Tensor& root, const double* overwrite);
+  std::vector<std::size_t> record(const BackwardPass& pass, const double* overwrite);
   /// Whether the host has an autograd hook on a managed parameter.
   bool has_host_hook(std::size_t index) const;
 
