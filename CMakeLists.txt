@@ -24,7 +24,13 @@ lockstep_import_torch()
 include(LockstepCuda)
 include(LockstepTargets)
 
-set(LOCKSTEP_MODULES kernels amp ddp samplers plugin)
+# Both are only headers, so an installed Lockstep does not need them.
+find_package(nlohmann_json 3.9 REQUIRED)
+find_path(LOCKSTEP_XXHASH_INCLUDE_DIR xxhash.h REQUIRED)
+set(LOCKSTEP_HEADER_LIBRARIES "${LOCKSTEP_XXHASH_INCLUDE_DIR}"
+    $<TARGET_PROPERTY:nlohmann_json::nlohmann_json,INTERFACE_INCLUDE_DIRECTORIES>)
+
+set(LOCKSTEP_MODULES core kernels training amp ddp samplers plugin)
 foreach(module IN LISTS LOCKSTEP_MODULES)
   add_subdirectory(${module})
 endforeach()

@@ -1,7 +1,7 @@
 lockstep_add_module(amp
   src/amp.cpp src/autocast.cpp src/config.cpp src/engine.cpp src/engine_io.cpp
-  src/fused_state.cpp src/fused_state_io.cpp src/step_result.cpp src/weights.cpp src/weights_io.cpp)
-target_link_libraries(lockstep_amp PUBLIC lockstep::kernels)
+  src/fused_state.cpp src/fused_state_io.cpp src/weights.cpp src/weights_io.cpp)
+target_link_libraries(lockstep_amp PUBLIC lockstep::training)
 
 if(LOCKSTEP_CUDA)
   target_sources(lockstep_amp PRIVATE src/device_cuda.cpp)

@@ -57,7 +57,11 @@ TARGETS = {
     },
 }
 
-MOST_LAUNCHES = {"operators_flowavenet": 4000, "operators_waveglow": 2200}
+CEILINGS = {
+    "operators_flowavenet": 4000,
+    "operators_waveglow": 2200,
+    "tail_bookkeeping_over_control": 1.5,
+}
 
 # Half weights and gradients take 4 bytes a parameter; masters and two moments take 12, over N.
 STATE_BYTES = {
@@ -85,7 +89,9 @@ class Bench:
             job["compile"] = {"backend": "eager"} if self.smoke else mode
         peer = [sys.executable, str(HERE / "peer" / "worker.py")]
         return Contender(
-            peer if side in ("pytorch", "compiled") else [str(self.programs / "lockstep-bench-worker")],
+            peer
+            if side in ("pytorch", "compiled")
+            else [str(self.programs / "lockstep-bench-worker")],
             job,
             ranks,
         )
@@ -206,7 +212,7 @@ def overheads(bench: Bench) -> Results:
         return bench.contender("lockstep", "bookkeeping", bench.ranks, tensors=count)
 
     few = 23 if bench.smoke else 2307
-    samples = bench.race({"one": tensors(1), "few": tensors(few), "many": tensors(10 * few)}, 11)
+    samples = bench.race({"one": tensors(1), "few": tensors(few), "many": tensors(10 * few)}, 41)
     sums = bench.race({"paper": bench.contender("lockstep", "checksums", model=PAPER)}, 7, 1)
     times = {
         str(count): column(samples[name], "seconds")
@@ -215,6 +221,9 @@ def overheads(bench: Bench) -> Results:
     return {
         "control_seconds": column(samples["one"], "seconds"),
         "tail_bookkeeping_seconds": column(samples["few"], "tail"),
+        "tail_bookkeeping_over_control": spread(
+            [a["tail"] / b["seconds"] for a, b in zip(samples["few"], samples["one"], strict=True)]
+        ),
         "checksum_paper_seconds": column(sums["paper"], "seconds"),
         "tensors_tenfold_time": ratio(samples["many"], samples["few"]) | {"seconds": times},
     }
@@ -280,8 +289,8 @@ GPU_SUITES: dict[str, Callable[[Bench], Results]] = {
 def judge(key: str, value: float, device: str) -> dict[str, Any]:
     if key in STATE_BYTES:
         return {"target": STATE_BYTES[key], "met": abs(value / STATE_BYTES[key] - 1) <= 0.05}
-    if key in MOST_LAUNCHES:
-        return {"target": MOST_LAUNCHES[key], "met": value <= MOST_LAUNCHES[key]}
+    if key in CEILINGS:
+        return {"target": CEILINGS[key], "met": value <= CEILINGS[key]}
     if key in TARGETS[device]:
         return {"target": TARGETS[device][key], "met": value >= TARGETS[device][key]}
     return {}

@@ -1,5 +1,5 @@
-lockstep_add_module(kernels src/flat_buffer.cpp src/host_copy.cpp src/operator_watch.cpp src/passes.cpp)
-target_link_libraries(lockstep_kernels PRIVATE lockstep::openmp)
+lockstep_add_module(kernels src/flat_buffer.cpp src/passes.cpp)
+target_link_libraries(lockstep_kernels PUBLIC lockstep::core PRIVATE lockstep::openmp)
 
 # Units that compute. Contraction would round differently on processors with and without FMA.
 set(exact_math -fno-fast-math -ffp-contract=off -fno-math-errno)
@@ -27,9 +27,3 @@ if(LOCKSTEP_CUDA)
 else()
   target_sources(lockstep_kernels PRIVATE src/cuda/no_cuda.cpp)
 endif()
-
-# The host's parameters and gradients, which amp and ddp share.
-target_sources(lockstep_kernels PRIVATE
-  src/host/gradient_audit.cpp src/host/gradient_gather.cpp src/host/gradient_hooks.cpp
-  src/host/gradient_replay.cpp src/host/gradient_store.cpp src/host/optimizer_options.cpp
-  src/host/parameter_set.cpp)

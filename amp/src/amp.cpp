@@ -1,6 +1,6 @@
 #include <lockstep/amp/amp.h>
 #include <lockstep/amp/detail/engine.h>
-#include <lockstep/kernels/detail/text.h>
+#include <lockstep/core/detail/text.h>
 #include <torch/nn/utils/clip_grad.h>
 
 #include <limits>
@@ -11,38 +11,14 @@ using lockstep::detail::require;
 
 struct Amp::Impl {
   Impl(const Models& models, const Optimizers& optimizers, const Options& options)
-      : parameters(models, optimizers),
-        config(options, parameters, false),
-        store(parameters, config.store_options(1)),
-        engine(config, parameters, store, {}) {}
+      : parameters(models, optimizers), config(options, parameters, false) {}
 
-  /// Runs `action`, and discards the step's gradients if it throws.
-  template <typename Action>
-  auto guarded(Action action) {
-    try {
-      store.refresh();
-      store.audit();
-      require(store.problem().empty(), store.problem());
-      return action();
-    } catch (...) {
-      store.clear();
-      throw;
-    }
-  }
-
-  double settle() {
-    return guarded([&] {
-      if (store.is_final()) return factor != 0 ? 1.0 : 0.0;
-      return factor = store.settle(store.tally(), store.edited());
-    });
-  }
-
-  detail::ParameterSet parameters;
+  detail::Parameters parameters;
   detail::Config config;
-  detail::GradientStore store;
-  detail::Engine engine;
-  std::int64_t steps = 0;
-  double factor = 0;
+  detail::Workspace work{parameters, config.step_options()};
+  detail::Peers alone{work};
+  detail::Engine engine{config, work};
+  lockstep::detail::Step step{work, alone, engine};
 };
 
 Amp::Amp(torch::nn::Module& model, torch::optim::Optimizer& optimizer, const Options& options)
@@ -74,13 +50,7 @@ void Amp::backward(const at::Tensor& loss, const BackwardOptions& options) {
 
 void Amp::scale_loss(const at::Tensor& loss, const std::function<void(const at::Tensor&)>& run,
                      const BackwardOptions& options) {
-  Impl& self = impl();
-  self.guarded([&] {
-    if (self.store.tally().units == 0 && options.samples > 0) {
-      self.store.set_reference(static_cast<double>(options.samples.value_or(1)));
-    }
-    self.store.backward(self.engine.pass(loss, options, run), nullptr);
-  });
+  impl().step.backward({loss, options, run}, {});
 }
 
 std::vector<at::Tensor> Amp::grad(const std::vector<at::Tensor>& outputs,
@@ -90,9 +60,7 @@ std::vector<at::Tensor> Amp::grad(const std::vector<at::Tensor>& outputs,
 }
 
 bool Amp::finalize_gradients() {
-  Impl& self = impl();
-  if (self.store.needs_finalizing()) self.engine.finalize(self.settle());
-  return self.store.is_final();
+  return impl().step.finalize({});
 }
 
 std::vector<at::Tensor> Amp::master_params() {
@@ -100,42 +68,24 @@ std::vector<at::Tensor> Amp::master_params() {
 }
 
 StepResult Amp::step() {
-  Impl& self = impl();
-  if (!self.store.last_micro_batch()) {
-    self.store.next_micro_batch();
-    return self.engine.accumulating(self.steps + 1);
-  }
-  self.engine.settle();
-  const double factor = self.settle();
-  const Scope end([&] {
-    self.store.clear();
-    self.store.set_thorough(self.steps < lockstep::detail::kThoroughSteps);
-  });
-  const bool last_chance = self.engine.at_skip_limit();
-  StepResult result = self.engine.step(factor, ++self.steps);
-  if (last_chance || !self.config.deferred) self.engine.settle();
-  if (last_chance && result.overflowed())
-    self.engine.fail_overflows({self.store.first_non_finite()});
-  return result;
+  return impl().step.step({});
 }
 
 void Amp::end_accumulation() {
-  impl().store.end_accumulation();
+  impl().step.end_accumulation();
 }
 
 StepResult Amp::flush() {
-  impl().store.check_flush();
-  end_accumulation();
-  return step();
+  return impl().step.flush({});
 }
 
 std::int64_t Amp::steps() const {
-  return impl().steps;
+  return impl().step.progress().steps;
 }
 
 std::int64_t Amp::updates() {
-  impl().engine.settle();
-  return impl().engine.updates();
+  impl().step.synchronize();
+  return impl().step.progress().updates;
 }
 
 std::optional<c10::ScalarType> Amp::half_dtype() const {
@@ -148,32 +98,28 @@ double Amp::loss_scale() const {
 
 StateDict Amp::state_dict() {
   Impl& self = impl();
-  require(!self.store.accumulating(),
-          "state_dict() was called between the micro-batches of a step, whose gradients it cannot "
-          "hold; call it after a step, or call flush() first");
-  self.engine.settle();
-  StateDict state = self.engine.state(true);
-  state.tensors["steps"] = at::tensor(self.steps, c10::kLong);
-  return state;
+  self.step.rest("state_dict()", {});
+  if (const auto reason = self.step.why_unfinished("state_dict()")) throw UsageError(*reason);
+  return self.engine.state(self.alone, self.step.progress(), true);
 }
 
 void Amp::load_state_dict(const StateDict& state) {
   Impl& self = impl();
-  self.engine.settle();
-  std::int64_t steps = 0;
+  self.step.rest("load_state_dict()", {});
   try {
     self.engine.check_state(state);
-    steps = detail::stored_steps(state);
   } catch (const CheckpointError& error) {
     throw CheckpointError(c10::str("the state cannot be loaded: ", error.what()));
   }
-  self.engine.load_state(state);
-  self.steps = steps;
+  self.step.abandon();
+  self.step.restore(self.engine.load_state(state));
 }
 
 void Amp::detach() {
-  impl().engine.settle();
-  impl().engine.detach();
+  Impl& self = impl();
+  self.step.rest("detach()", {});
+  self.step.abandon();
+  self.engine.detach(self.alone);
   impl_.reset();
 }
 

@@ -1,7 +1,7 @@
 #include <ATen/autocast_mode.h>
 #include <lockstep/amp/autocast.h>
-#include <lockstep/kernels/detail/tensors.h>
-#include <lockstep/kernels/detail/text.h>
+#include <lockstep/core/detail/tensors.h>
+#include <lockstep/core/detail/text.h>
 
 namespace lockstep::amp {
 

@@ -1,9 +1,9 @@
 #include <c10/util/env.h>
 #include <fnmatch.h>
 #include <lockstep/amp/detail/config.h>
-#include <lockstep/kernels/detail/optimizer_options.h>
-#include <lockstep/kernels/detail/tensors.h>
-#include <lockstep/kernels/detail/text.h>
+#include <lockstep/core/detail/tensors.h>
+#include <lockstep/core/detail/text.h>
+#include <lockstep/training/detail/optimizers.h>
 
 #include <algorithm>
 #include <cmath>
@@ -79,7 +79,7 @@ void check_amp_options(const Options& options) {
           options.max_consecutive_skips, "; it must be 0 (no limit) or more");
 }
 
-void check_patterns(const Options& options, const ParameterSet& parameters) {
+void check_patterns(const Options& options, const Parameters& parameters) {
   for (const auto& pattern : options.keep_fp32) {
     const auto named = [&](const NamedTensor& entry) { return matches(pattern, entry); };
     require(std::any_of(parameters.parameters().begin(), parameters.parameters().end(), named) ||
@@ -91,7 +91,7 @@ void check_patterns(const Options& options, const ParameterSet& parameters) {
 
 }  // namespace
 
-Config::Config(const Options& given, const ParameterSet& parameters, bool sharded)
+Config::Config(const Options& given, const Parameters& parameters, bool sharded)
     : options(given),
       deferred(parameters.device().is_cuda() || c10::utils::has_env("LOCKSTEP_TEST_DEFER")) {
   check_amp_options(options);
@@ -130,12 +130,13 @@ bool Config::casts(const NamedTensor& entry, bool is_buffer) const {
                       [&](const std::string& pattern) { return matches(pattern, entry); });
 }
 
-lockstep::detail::StoreOptions Config::store_options(int ranks) const {
-  return {.ranks = ranks,
-          .accumulation_steps = options.accumulation_steps,
+lockstep::detail::StepOptions Config::step_options() const {
+  return {.accumulation_steps = options.accumulation_steps,
+          .max_consecutive_skips = options.max_consecutive_skips,
           .scaled = scaled,
           .masters = masters,
-          .widen = options.fp32_gradients,
+          .deferred = deferred,
+          .layout = {.widen = options.fp32_gradients},
           .log = options.log};
 }
 

@@ -1,23 +1,19 @@
 // The engine's part of a checkpoint. docs/checkpoint-format.md lists the names.
 
-#include <ATen/ops/empty.h>
 #include <ATen/ops/tensor.h>
-#include <lockstep/kernels/detail/optimizer_options.h>
-#include <lockstep/kernels/detail/prefixes.h>
-#include <lockstep/kernels/detail/text.h>
-#include <torch/serialize/archive.h>
+#include <lockstep/amp/detail/engine.h>
+#include <lockstep/core/detail/prefixes.h>
+#include <lockstep/core/detail/text.h>
+#include <lockstep/training/detail/optimizers.h>
 
-#include <algorithm>
 #include <cmath>
-#include <sstream>
-
-#include "engine_impl.h"
 
 namespace lockstep::amp::detail {
 namespace {
 
-using lockstep::detail::fused_rule;
 using lockstep::detail::insert_under;
+using lockstep::detail::load_archive;
+using lockstep::detail::save_archive;
 using lockstep::detail::with_prefix;
 
 const at::Tensor& stored_vector(const StateDict& state, const std::string& name,
@@ -44,85 +40,57 @@ std::string describe_groups(const Optimizers& optimizers) {
   return c10::Join(" and ", parts);
 }
 
-at::Tensor save_archive(const torch::optim::Optimizer& optimizer) {
-  torch::serialize::OutputArchive archive;
-  optimizer.save(archive);
-  std::ostringstream stream;
-  archive.save_to(stream);
-  const std::string text = stream.str();
-  at::Tensor bytes = at::empty({std::ssize(text)}, c10::kByte);
-  std::copy(text.begin(), text.end(), static_cast<char*>(bytes.data_ptr()));
-  return bytes;
-}
-
-torch::serialize::InputArchive open_archive(const at::Tensor& bytes, c10::Device device) {
-  torch::serialize::InputArchive archive;
-  archive.load_from(static_cast<const char*>(bytes.const_data_ptr()), bytes.nbytes(), device);
-  return archive;
-}
-
 std::string archive_name(std::size_t optimizer) {
   return c10::str("optimizers/archive", optimizer);
 }
 
 }  // namespace
 
-std::int64_t stored_steps(const StateDict& state) {
-  const auto steps = stored_vector(state, "steps", c10::kLong, 1).item<std::int64_t>();
-  if (steps < 0) throw CheckpointError("its step count is negative");
-  return steps;
+StateDict Engine::weights(Peers& peers, bool keep) {
+  refresh();
+  return weights_.read(peers, keep);
 }
 
-StateDict Engine::weights(bool keep) {
-  impl_->refresh();
-  return impl_->weights.read(keep);
+void Engine::check_weights(const StateDict& weights) {
+  refresh();
+  weights_.check(weights);
 }
 
-void Engine::check_weights(const StateDict& weights) const {
-  impl_->refresh();
-  impl_->weights.check(weights);
-}
-
-void Engine::load_weights(const StateDict& weights) {
-  impl_->store.clear();
-  impl_->weights.load(weights);
-}
-
-StateDict Engine::state(bool keep) {
-  Impl& self = *impl_;
+StateDict Engine::state(Peers& peers, const Progress& progress, bool keep) {
   StateDict state;
-  insert_under(state, "model/", weights(keep));
-  insert_under(state, "moments/", self.fused.read(keep));
+  insert_under(state, "model/", weights(peers, keep));
+  insert_under(state, "moments/", fused_.read(peers, keep));
   if (!keep) return state;
 
-  const Optimizers& optimizers = self.parameters.optimizers();
+  const Optimizers& optimizers = parameters_.optimizers();
   state.values["optimizers/groups"] = describe_groups(optimizers);
   state.tensors["optimizers/options"] =
       at::tensor(lockstep::detail::read_options(optimizers), c10::kDouble);
   for (std::size_t o = 0; o < optimizers.size(); ++o) {
-    if (fused_rule(optimizers[o])) continue;
+    if (fused_.is_fused(o)) continue;
     const at::Tensor bytes = save_archive(optimizers[o]);
-    if (!optimizers[o].get().state().empty() && open_archive(bytes, c10::kCPU).keys().empty()) {
+    if (!optimizers[o].get().state().empty() && lockstep::detail::is_empty_archive(bytes)) {
       throw CheckpointError(lockstep::detail::type_name(optimizers[o]) +
                             " has state but saves none; override its save() and load()");
     }
     state.tensors[archive_name(o)] = bytes;
   }
 
-  if (self.config.scale.dynamic) state.tensors["amp/scaler"] = self.scaler().cpu().clone();
-  state.tensors["amp/counts"] = at::tensor(std::vector{self.updates, self.skips}, c10::kLong);
-  state.tensors["amp/sample_reference"] = at::tensor(self.store.reference(), c10::kDouble);
+  if (config_.scale.dynamic) state.tensors["amp/scaler"] = scaler().cpu().clone();
+  state.tensors["steps"] = at::tensor(progress.steps, c10::kLong);
+  state.tensors["amp/counts"] =
+      at::tensor(std::vector{progress.updates, progress.skips}, c10::kLong);
+  state.tensors["amp/sample_reference"] = at::tensor(progress.reference, c10::kDouble);
   // The layout decides how sums over ranks round.
-  std::vector<std::int64_t> managed(self.store.managed().begin(), self.store.managed().end());
+  std::vector<std::int64_t> managed(layout_.managed().begin(), layout_.managed().end());
   state.tensors["amp/managed"] = at::tensor(managed, c10::kLong);
   return state;
 }
 
 void Engine::check_state(const StateDict& state) {
-  Impl& self = *impl_;
   check_weights(with_prefix(state, "model/"));
 
-  const Optimizers& optimizers = self.parameters.optimizers();
+  const Optimizers& optimizers = parameters_.optimizers();
   const auto groups = state.values.find("optimizers/groups");
   if (groups == state.values.end() || groups->second != describe_groups(optimizers)) {
     throw CheckpointError(c10::str("it was saved with ",
@@ -132,7 +100,7 @@ void Engine::check_state(const StateDict& state) {
   }
   const auto options = lockstep::detail::read_options(optimizers);
   stored_vector(state, "optimizers/options", c10::kDouble, std::ssize(options));
-  self.fused.check(with_prefix(state, "moments/"));
+  fused_.check(with_prefix(state, "moments/"));
 
   const auto positive = [](const at::Tensor& value) {
     return std::isfinite(value.item<double>()) && value.item<double>() > 0;
@@ -140,22 +108,23 @@ void Engine::check_state(const StateDict& state) {
   const at::Tensor& managed = stored_vector(state, "amp/managed", c10::kLong, std::nullopt);
   bool sound = positive(stored_vector(state, "amp/sample_reference", c10::kDouble, 1)) &&
                stored_vector(state, "amp/counts", c10::kLong, 2).min().item<std::int64_t>() >= 0 &&
-               (managed >= 0).logical_and(managed < std::ssize(self.parameters)).all().item<bool>();
+               (managed >= 0).logical_and(managed < std::ssize(parameters_)).all().item<bool>();
   if (state.tensors.contains("amp/scaler")) {
     sound = sound && positive(stored_vector(state, "amp/scaler", c10::kDouble, 2)[0]);
+  }
+  if (stored_vector(state, "steps", c10::kLong, 1).item<std::int64_t>() < 0) {
+    throw CheckpointError("its step count is negative");
   }
   if (!sound) throw CheckpointError("its loss scale or its counts are out of range");
 
   // Only the optimizer itself can read its archive, so it tries, and is then put back.
   for (std::size_t o = 0; o < optimizers.size(); ++o) {
-    if (fused_rule(optimizers[o])) continue;
+    if (fused_.is_fused(o)) continue;
     torch::optim::Optimizer& optimizer = optimizers[o];
     const at::Tensor& bytes = stored_vector(state, archive_name(o), c10::kByte, std::nullopt);
     const at::Tensor before = save_archive(optimizer);
     const auto load = [&](const at::Tensor& from) {
-      auto archive = open_archive(from, self.parameters.device());
-      optimizer.state().clear();
-      optimizer.load(archive);
+      load_archive(optimizer, from, parameters_.device());
     };
     try {
       load(bytes);
@@ -167,45 +136,41 @@ void Engine::check_state(const StateDict& state) {
   }
 }
 
-void Engine::load_state(const StateDict& state) {
-  Impl& self = *impl_;
+Progress Engine::load_state(const StateDict& state) {
   load_weights(with_prefix(state, "model/"));
   const at::Tensor& managed = state.tensors.at("amp/managed");
-  self.store.manage({managed.const_data_ptr<std::int64_t>(),
+  gradients_.manage({managed.const_data_ptr<std::int64_t>(),
                      managed.const_data_ptr<std::int64_t>() + managed.numel()});
 
-  const Optimizers& optimizers = self.parameters.optimizers();
+  const Optimizers& optimizers = parameters_.optimizers();
   for (std::size_t o = 0; o < optimizers.size(); ++o) {
-    if (fused_rule(optimizers[o])) continue;
-    auto archive = open_archive(state.tensors.at(archive_name(o)), self.parameters.device());
-    optimizers[o].get().state().clear();
-    optimizers[o].get().load(archive);
+    if (fused_.is_fused(o)) continue;
+    load_archive(optimizers[o], state.tensors.at(archive_name(o)), parameters_.device());
   }
   const at::Tensor& options = state.tensors.at("optimizers/options");
   lockstep::detail::write_options(
       optimizers, {options.const_data_ptr<double>(), static_cast<std::size_t>(options.numel())});
-  self.fused.load(with_prefix(state, "moments/"));
+  fused_.load(with_prefix(state, "moments/"));
 
   // A fixed scale is this run's own choice, and a run without a dynamic one has none to pass on.
-  const LossScale& scale = self.config.scale;
-  const auto scaler = state.tensors.find("amp/scaler");
+  const LossScale& scale = config_.scale;
+  const auto stored = state.tensors.find("amp/scaler");
   if (scale.dynamic) {
-    self.scaler().copy_(scaler != state.tensors.end()
-                            ? scaler->second
-                            : at::tensor({scale.initial, 0.0}, c10::kDouble));
-    self.scaler()[0].clamp_(scale.min, scale.max);
+    scaler().copy_(stored != state.tensors.end() ? stored->second
+                                                 : at::tensor({scale.initial, 0.0}, c10::kDouble));
+    scaler()[0].clamp_(scale.min, scale.max);
   }
   const at::Tensor& counts = state.tensors.at("amp/counts");
-  self.updates = counts[0].item<std::int64_t>();
-  self.set_skips(counts[1].item<std::int64_t>());
-  self.store.set_reference(state.tensors.at("amp/sample_reference").item<double>());
+  return {.steps = state.tensors.at("steps").item<std::int64_t>(),
+          .updates = counts[0].item<std::int64_t>(),
+          .skips = counts[1].item<std::int64_t>(),
+          .reference = state.tensors.at("amp/sample_reference").item<double>()};
 }
 
-void Engine::detach() {
-  impl_->refresh();
-  impl_->store.clear();
-  impl_->fused.restore();
-  impl_->weights.restore();
+void Engine::detach(Peers& peers) {
+  refresh();
+  fused_.restore(peers);
+  weights_.restore(peers);
 }
 
 }  // namespace lockstep::amp::detail

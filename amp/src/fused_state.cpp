@@ -1,10 +1,9 @@
-#include "fused_state.h"
-
+#include <lockstep/amp/detail/fused_state.h>
+#include <lockstep/core/detail/tensors.h>
+#include <lockstep/core/detail/text.h>
 #include <lockstep/kernels/detail/flat_buffer.h>
-#include <lockstep/kernels/detail/optimizer_options.h>
 #include <lockstep/kernels/detail/passes.h>
-#include <lockstep/kernels/detail/tensors.h>
-#include <lockstep/kernels/detail/text.h>
+#include <lockstep/training/detail/optimizers.h>
 
 #include <algorithm>
 
@@ -39,34 +38,50 @@ std::pair<kernels::Hyper, int> read_hyper(Rule rule, const torch::optim::Optimiz
           options.momentum() != 0 ? 1 : 0};
 }
 
-void* element(const at::Tensor& tensor, std::int64_t index) {
-  return static_cast<char*>(tensor.data_ptr()) + index * tensor.element_size();
+/// A dynamic_cast across the hierarchy would take longer than a small tensor's update.
+AttachedState* as_attached(Rule rule, torch::optim::OptimizerParamState& state) {
+  return with_state_type(rule, [&]<typename State>(State*) -> AttachedState* {
+    return typeid(state) == typeid(Attached<State>) ? static_cast<Attached<State>*>(&state)
+                                                    : nullptr;
+  });
+}
+
+void* element(void* data, kernels::Type type, std::int64_t index) {
+  const int bytes = type == kernels::Type::f64 ? 8 : type == kernels::Type::f32 ? 4 : 2;
+  return static_cast<char*>(data) + index * bytes;
 }
 
 }  // namespace
 
-FusedState::FusedState(const ParameterSet& parameters, const GradientStore& store, Weights& weights)
-    : parameters_(parameters),
-      store_(store),
+FusedState::FusedState(Workspace& work, Weights& weights)
+    : parameters_(work.parameters),
+      layout_(work.layout),
+      gradients_(work.gradients),
       weights_(weights),
       context_(std::make_shared<SaveContext>()) {
-  context_->sharded = weights.sharded();
-  for (const torch::optim::Optimizer& optimizer : parameters.optimizers()) {
+  context_->sharded = layout_.sharded();
+  for (const torch::optim::Optimizer& optimizer : parameters_.optimizers()) {
     rules_.push_back(lockstep::detail::fused_rule(optimizer));
   }
 }
 
-void FusedState::read_groups() {
+/// Returns whether the groups need other moments than they did.
+bool FusedState::read_groups() {
   entries_.resize(parameters_.size());
-  groups_.assign(rules_.size(), {});
+  groups_.resize(rules_.size());
+  bool changed = false;
   for (std::size_t o = 0; o < rules_.size(); ++o) {
     const auto rule = rules_[o];
     if (!rule) continue;
-    for (const auto& group : parameters_.optimizers()[o].get().param_groups()) {
-      const auto [hyper, moments] = read_hyper(*rule, group.options());
-      groups_[o].push_back({hyper, moments});
+    const auto& groups = parameters_.optimizers()[o].get().param_groups();
+    groups_[o].resize(groups.size());
+    for (std::size_t g = 0; g < groups.size(); ++g) {
+      const auto [hyper, moments] = read_hyper(*rule, groups[g].options());
+      changed = changed || groups_[o][g].moments != moments;
+      groups_[o][g] = {hyper, moments};
     }
   }
+  return changed;
 }
 
 std::optional<Rule> FusedState::rule_of(std::size_t index) const {
@@ -94,7 +109,7 @@ c10::ScalarType FusedState::state_type(std::size_t index) const {
 
 int FusedState::moments_needed(std::size_t index) const {
   const NamedTensor& parameter = parameters_[index];
-  if (!rule_of(index) || store_.slot(index).buffer < 0) return 0;
+  if (!rule_of(index) || !layout_.manages(index)) return 0;
   int needed = 0;
   for (const std::size_t g : parameter.groups) {
     needed = std::max(needed, groups_[parameter.optimizer][g].moments);
@@ -115,39 +130,55 @@ void FusedState::allocate() {
   for (const auto dtype : {c10::kFloat, c10::kDouble}) {
     std::int64_t size = 0;
     for (const auto& [i, m] : missing) {
-      if (state_type(i) == dtype) size += lockstep::detail::padded(weights_.own(i).size);
+      if (state_type(i) == dtype) size += lockstep::detail::padded(layout_.own(i).size);
     }
     const at::Tensor slab =
         kernels::flat_zeros(size, at::dtype(dtype).device(parameters_.device()));
     std::int64_t offset = 0;
     for (const auto& [i, m] : missing) {
       if (state_type(i) != dtype) continue;
-      const at::Tensor run = slab.narrow(0, offset, weights_.own(i).size);
+      const at::Tensor run = slab.narrow(0, offset, layout_.own(i).size);
       offset += lockstep::detail::padded(run.numel());
       entries_[i].moments[m] = run;
-      entries_[i].shown[m] =
-          weights_.sharded() ? run : lockstep::detail::shaped(run, parameters_[i].tensor);
+      entries_[i].shown[m] = layout_.sharded()
+                                 ? run.variable_data()
+                                 : lockstep::detail::shaped(run, parameters_[i].tensor);
     }
   }
+  rows_layout_.reset();
+}
+
+void FusedState::build_rows() {
+  rows_.assign(parameters_.size(), {});
+  for (const std::size_t i : layout_.managed()) {
+    rows_[i] = {.master = weights_.master_data(i),
+                .size = layout_.own(i).size,
+                .weight_type = kernels::type_of(layout_[i].dtype)};
+    for (int m = 0; m < 3; ++m) {
+      if (entries_[i].moments[m].defined()) rows_[i].state[m] = entries_[i].moments[m].data_ptr();
+    }
+  }
+  rows_layout_ = layout_.hash();
 }
 
 void FusedState::adopt() {
   read_groups();
-  allocate();
   for (std::size_t i = 0; i < entries_.size(); ++i) {
-    if (host_moments(i)) bind(i);
+    const int needed = moments_needed(i);
+    if (needed > 0 && !entries_[i].moments[needed - 1].defined()) allocate();
+    entries_[i].attached = rule_of(i) ? bind(i) : nullptr;
   }
+  if (rows_layout_ != layout_.hash()) build_rows();
 }
 
-/// The parameter's entry in the host's optimizer, which is made if it is missing or is not ours.
-AttachedState& FusedState::bind(std::size_t index) {
+/// The parameter's entry in the host's optimizer, if it has one. One that is not ours is replaced.
+AttachedState* FusedState::bind(std::size_t index) {
   Entry& entry = entries_[index];
   const auto found = states_of(index).find(key_of(index));
-  if (found != states_of(index).end()) {
-    auto* attached = dynamic_cast<AttachedState*>(found->second.get());
-    if (attached != nullptr && attached->context == context_ && attached->holds(entry.shown)) {
-      return *attached;
-    }
+  if (found == states_of(index).end()) return nullptr;
+  AttachedState* attached = as_attached(*rule_of(index), *found->second);
+  if (attached != nullptr && attached->context == context_ && attached->holds(entry.shown)) {
+    return attached;
   }
   const Moments values = host_moments(index).value_or(Moments{});
   for (int m = 0; m < 3; ++m) {
@@ -160,7 +191,7 @@ AttachedState& FusedState::bind(std::size_t index) {
         "; it is of another model, or is left from a sharded plugin that was not detached");
     if (!entry.moments[m].defined()) allocate();
   }
-  return install(index, values);
+  return &install(index, values);
 }
 
 AttachedState& FusedState::install(std::size_t index, const Moments& values) {
@@ -185,66 +216,52 @@ AttachedState& FusedState::install(std::size_t index, const Moments& values) {
       });
 }
 
-FusedState::Plan FusedState::plan(std::int64_t number) {
-  read_groups();
-  Plan plan;
-  plan.tables.emplace_back().reserve(store_.managed().size());
-  std::vector<AttachedState*> states;
-  // Whatever can throw comes before the first count.
-  for (const std::size_t i : store_.managed()) {
-    if (!store_.slot(i).present || !rule_of(i)) continue;
-    const int needed = moments_needed(i);
-    if (needed > 0 && !entries_[i].moments[needed - 1].defined()) allocate();
-    plan.updated.push_back(i);
-    states.push_back(needed > 0 ? &bind(i) : nullptr);
-  }
-
-  counted_.clear();
-  for (std::size_t k = 0; k < states.size(); ++k) {
-    const std::size_t i = plan.updated[k];
+const FusedState::Tables& FusedState::plan(std::int64_t number) {
+  // A joined rank has taken the others' options and layout since.
+  if (read_groups() || rows_layout_ != layout_.hash()) adopt();
+  const auto& gradients = gradients_.table();
+  planned_.clear();
+  for (auto& table : tables_) table.clear();
+  for (const std::size_t i : layout_.managed()) {
+    if (!gradients_.slot(i).present() || !rule_of(i)) continue;
+    planned_.push_back(i);
     const NamedTensor& parameter = parameters_[i];
-    const at::Tensor& gradient = store_.gradient(i);
-    const at::Tensor& master = weights_.master(i);
-    const Weights::Range own = weights_.own(i);
-    if (states[k] != nullptr) {
-      states[k]->last_step = number;
-      states[k]->last_counts = 0;
-      counted_.push_back(i);
-    }
-    plan.tables.resize(std::max(plan.tables.size(), parameter.groups.size()));
+    if (tables_.size() < parameter.groups.size()) tables_.resize(parameter.groups.size());
+    const std::int64_t begin = layout_.own(i).begin;
+    AttachedState*& state = entries_[i].attached;
     for (std::size_t repeat = 0; repeat < parameter.groups.size(); ++repeat) {
       const Group& group = groups_[parameter.optimizer][parameter.groups[repeat]];
-      kernels::Segment segment{.grad = element(gradient, own.begin),
-                               .weight = element(parameter.tensor, own.begin),
-                               .master = master.defined() ? master.data_ptr<float>() : nullptr,
-                               .size = own.size,
-                               .grad_type = kernels::type_of(gradient.scalar_type()),
-                               .weight_type = kernels::type_of(parameter.tensor.scalar_type()),
-                               .hyper = group.hyper};
-      for (int m = 0; m < group.moments; ++m) segment.state[m] = entries_[i].moments[m].data_ptr();
+      kernels::Segment segment = rows_[i];
+      segment.grad_type = gradients[i].grad_type;
+      segment.grad = element(gradients[i].grad, segment.grad_type, begin);
+      // The host may give a weight other memory at any time.
+      segment.weight = element(parameter.tensor.data_ptr(), segment.weight_type, begin);
+      segment.hyper = group.hyper;
+      std::fill(segment.state + group.moments, segment.state + 3, nullptr);
       if (group.moments > 0) {
-        segment.step = states[k]->count(1);
-        ++states[k]->last_counts;
+        if (state == nullptr) state = &install(i, {});
+        if (std::exchange(state->last_step, number) != number) state->last_counts = 0;
+        segment.step = state->count(1);
+        ++state->last_counts;
       }
-      if (own.size > 0) plan.tables[repeat].push_back(segment);
+      if (segment.size > 0) tables_[repeat].push_back(segment);
     }
   }
-  return plan;
+  return tables_;
 }
 
-void FusedState::settle(bool overflowed) {
-  context_->unsettled.reset();
-  const auto counted = std::exchange(counted_, {});
+void FusedState::book(bool overflowed) {
+  const auto outcome = std::exchange(context_->unread, nullptr);
   if (!overflowed) return;
-  for (const std::size_t i : counted) {
-    if (!rule_of(i)) continue;
+  for (const std::size_t i : planned_) {
+    const auto rule = rule_of(i);
+    if (!rule) continue;
     const auto found = states_of(i).find(key_of(i));
     if (found == states_of(i).end()) continue;
-    auto* attached = dynamic_cast<AttachedState*>(found->second.get());
+    AttachedState* attached = as_attached(*rule, *found->second);
+    if (attached == nullptr || attached->last_step != outcome->step) continue;
     // A parameter that has never been updated has no entry, as in torch::optim.
-    if (attached != nullptr && attached->count(-attached->last_counts) == 0) {
-      states_of(i).erase(found);
-    }
+    if (attached->count(-attached->last_counts) == 0) states_of(i).erase(found);
   }
 }
 

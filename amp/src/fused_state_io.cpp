@@ -1,9 +1,8 @@
 // Whole copies of the moments, for checkpoints and for detaching.
 
 #include <ATen/ops/scalar_tensor.h>
-#include <lockstep/kernels/detail/tensors.h>
-
-#include "fused_state.h"
+#include <lockstep/amp/detail/fused_state.h>
+#include <lockstep/core/detail/tensors.h>
 
 namespace lockstep::amp::detail {
 namespace {
@@ -22,7 +21,7 @@ std::size_t most_moments(Rule rule) {
 }  // namespace
 
 /// Whole copies of each parameter's moments, where it has any.
-std::vector<std::optional<Moments>> FusedState::gather(bool keep, bool to_cpu) {
+std::vector<std::optional<Moments>> FusedState::gather(Peers& peers, bool keep, bool to_cpu) {
   adopt();
   std::vector<Moments> all(entries_.size());
   std::vector<std::optional<Moments>> result(entries_.size());
@@ -33,7 +32,7 @@ std::vector<std::optional<Moments>> FusedState::gather(bool keep, bool to_cpu) {
       if (result[i] && entries_[i].moments[m].defined()) indices.push_back(i);
     }
     weights_.gather(
-        indices, [&](std::size_t i) { return entries_[i].moments[m]; },
+        peers, indices, [&](std::size_t i) { return entries_[i].moments[m]; },
         [&](std::size_t i, const at::Tensor& whole) {
           if (!keep) return;
           all[i].tensors[m] =
@@ -46,9 +45,9 @@ std::vector<std::optional<Moments>> FusedState::gather(bool keep, bool to_cpu) {
   return result;
 }
 
-StateDict FusedState::read(bool keep) {
+StateDict FusedState::read(Peers& peers, bool keep) {
   StateDict state;
-  const auto all = gather(keep, true);
+  const auto all = gather(peers, keep, true);
   for (std::size_t i = 0; i < all.size() && keep; ++i) {
     const auto rule = rule_of(i);
     const auto& moments = all[i];
@@ -118,8 +117,8 @@ void FusedState::put_plain(std::size_t index, Rule rule, const Moments& moments)
   });
 }
 
-void FusedState::restore() {
-  auto all = gather(true, false);
+void FusedState::restore(Peers& peers) {
+  auto all = gather(peers, true, false);
   for (std::size_t i = 0; i < all.size(); ++i) {
     const auto rule = rule_of(i);
     auto& moments = all[i];

@@ -1,11 +1,10 @@
 // The weights and buffers by name. Each call scans the models, which may have gained a buffer.
 
-#include <lockstep/kernels/detail/tensors.h>
-#include <lockstep/kernels/error.h>
+#include <lockstep/amp/detail/weights.h>
+#include <lockstep/core/detail/tensors.h>
+#include <lockstep/core/error.h>
 
 #include <set>
-
-#include "weights.h"
 
 namespace lockstep::amp::detail {
 namespace {
@@ -25,7 +24,7 @@ const at::Tensor* find_stored(const StateDict& weights, const NamedTensor& entry
 
 }  // namespace
 
-StateDict Weights::read(bool keep) const {
+StateDict Weights::read(Peers& peers, bool keep) const {
   StateDict state;
   const auto store = [&](const NamedTensor& entry, const at::Tensor& value) {
     if (!keep) return;
@@ -35,9 +34,9 @@ StateDict Weights::read(bool keep) const {
     for (const auto& alias : entry.aliases) state.tensors[alias] = copy;
   };
   gather(
-      with_masters(), [&](std::size_t i) { return precise(i); },
+      peers, with_masters(), [&](std::size_t i) { return precise(i); },
       [&](std::size_t i, const at::Tensor& whole) { store(parameters_[i], whole); });
-  const ParameterSet all = parameters_.rescanned();
+  const Parameters all = parameters_.rescanned();
   for (std::size_t i = 0; i < all.size(); ++i) {
     if (i >= entries_.size() || !entries_[i].master.defined()) store(all[i], all[i].tensor);
   }
@@ -47,7 +46,7 @@ StateDict Weights::read(bool keep) const {
 
 void Weights::check(const StateDict& weights) const {
   std::set<std::string> known;
-  const ParameterSet all = parameters_.rescanned();
+  const Parameters all = parameters_.rescanned();
   for (const auto* list : {&all.parameters(), &all.buffers()}) {
     for (const NamedTensor& entry : *list) {
       const at::Tensor* stored = find_stored(weights, entry);
@@ -73,7 +72,7 @@ void Weights::check(const StateDict& weights) const {
 }
 
 void Weights::load(const StateDict& weights) {
-  const ParameterSet all = parameters_.rescanned();
+  const Parameters all = parameters_.rescanned();
   for (std::size_t i = 0; i < all.size(); ++i) {
     const at::Tensor& stored = *find_stored(weights, all[i]);
     const bool has_master = i < entries_.size() && entries_[i].master.defined();

@@ -1,5 +1,5 @@
+#include <lockstep/core/detail/operator_watch.h>
 #include <lockstep/ddp/detail/forwarding_transport.h>
-#include <lockstep/kernels/detail/operator_watch.h>
 #include <lockstep/plugin/plugin.h>
 #include <torch/optim/adam.h>
 

@@ -1,5 +1,5 @@
 set(headers $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/ddp/include>
-            $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/kernels/include> $<INSTALL_INTERFACE:include>)
+            $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/core/include> $<INSTALL_INTERFACE:include>)
 
 # Without LibTorch, the launcher starts at once and holds no memory beside the ranks.
 add_library(lockstep_launch STATIC launch.cpp machine.cpp process_group.cpp relay.cpp signals.cpp

@@ -1,7 +1,7 @@
 #pragma once
 
 #include <fcntl.h>
-#include <lockstep/kernels/error.h>
+#include <lockstep/core/error.h>
 #include <unistd.h>
 
 #include <cerrno>

@@ -44,6 +44,8 @@ class Attempt {
         relay_(options.ranks) {
     Environment environment = shared_environment(options);
     environment["MASTER_PORT"] = std::to_string(port_.number());
+    environment["LOCKSTEP_RUN_ID"] =
+        "lockstep-run " + std::to_string(::getpid()) + "." + std::to_string(restarts);
     environment["LOCKSTEP_NOTICE_FD"] = std::to_string(notices_.write.get());
     environment["LOCKSTEP_RESTART_COUNT"] = std::to_string(restarts);
     for (int rank = 0; rank < options.ranks; ++rank) {

@@ -1,6 +1,6 @@
 #include "signals.h"
 
-#include <lockstep/kernels/error.h>
+#include <lockstep/core/error.h>
 
 #include <atomic>
 

@@ -1,14 +1,42 @@
 #include "alignment.h"
 
+#include <ATen/ops/empty.h>
+#include <lockstep/core/detail/hash.h>
+#include <lockstep/core/detail/text.h>
 #include <lockstep/ddp/detail/exchange.h>
-#include <lockstep/kernels/detail/hash.h>
-#include <lockstep/kernels/detail/optimizer_options.h>
+#include <lockstep/training/detail/optimizers.h>
 
 #include <algorithm>
 
-namespace lockstep::detail {
+#include "guards.h"
 
-bool copy_options(Channel& channel, const ParameterSet& parameters, int root) {
+namespace lockstep::detail {
+namespace {
+
+/// The optimizer's save() and load() are the host's code too, and may throw.
+void copy_archive(const World& world, torch::optim::Optimizer& optimizer, int root) {
+  Channel& channel = WorldAccess::channel(world);
+  const auto attempt = [&](const auto& action) {
+    try {
+      action();
+    } catch (const std::exception&) {
+      channel.log("an optimizer's state could not be copied: " +
+                  message_of(std::current_exception()));
+    }
+  };
+  at::Tensor bytes = at::empty({0}, c10::kByte);
+  if (world.rank() == root) attempt([&] { bytes = save_archive(optimizer); });
+  bytes.resize_({channel.reduce_number(bytes.numel(), ReduceOp::max)});
+  broadcast_tensors(world, {bytes}, root);
+  if (world.rank() == root || bytes.numel() == 0) return;
+  attempt([&] {
+    if (!is_empty_archive(bytes)) load_archive(optimizer, bytes, world.device());
+  });
+}
+
+}  // namespace
+
+bool copy_options(Channel& channel, const Parameters& parameters, int root) {
   auto values = read_options(parameters.optimizers());
   if (!channel.all_equal(Hash().add(values.size()).add(parameters.grouping_hash()).value())) {
     return false;
@@ -20,27 +48,43 @@ bool copy_options(Channel& channel, const ParameterSet& parameters, int root) {
   return true;
 }
 
-void copy_final_gradients(const World& world, GradientStore& store, int root) {
-  const auto& managed = store.managed();
+void copy_final_gradients(const World& world, Workspace& work, int root) {
+  const Indices& managed = work.layout.managed();
   std::vector<std::int64_t> present(managed.size());
   for (std::size_t k = 0; k < managed.size() && world.rank() == root; ++k) {
-    present[k] = store.slot(managed[k]).present ? 1 : 0;
+    present[k] = work.gradients.slot(managed[k]).present() ? 1 : 0;
   }
   WorldAccess::channel(world).reduce_numbers(present, ReduceOp::sum);
   std::vector<at::Tensor> gradients;
   for (std::size_t k = 0; k < managed.size(); ++k) {
-    store.set_final_presence(managed[k], present[k] != 0);
-    if (present[k] != 0) gradients.push_back(store.gradient(managed[k]));
+    present[k] != 0 ? work.gradients.show_written(managed[k]) : work.gradients.drop(managed[k]);
+    if (present[k] != 0) gradients.push_back(work.gradients[managed[k]]);
   }
   broadcast_tensors(world, gradients, root);
 }
 
-void copy_buffers(const World& world, const ParameterSet& parameters, const GradientStore& store,
+void copy_buffers(const World& world, const Parameters& parameters, const Ledger& own,
                   const Ledger& sum) {
   if (parameters.buffers().empty()) return;
   const bool all_alike = sum.contributors == 0 || sum.contributors == world.size();
-  const int root = all_alike ? 0 : WorldAccess::channel(world).lowest_rank(store.tally().units > 0);
+  const int root = all_alike ? 0 : WorldAccess::channel(world).lowest_rank(own.contributors != 0);
   broadcast_tensors(world, tensors_of(parameters.buffers()), root);
+}
+
+void copy_from_sound_rank(const World& world, const Parameters& parameters, bool failed,
+                          std::vector<at::Tensor> masters, const Optimizers& optimizers) {
+  if (world.size() == 1) return;
+  Channel& channel = WorldAccess::channel(world);
+  // A joined rank comes last, since it lacks what the host's loop has done since the last step.
+  const int merit = channel.joined() ? 2 : failed ? 1 : 0;
+  const auto root = static_cast<int>(
+      channel.reduce_number(merit * world.size() + world.rank(), ReduceOp::min) % world.size());
+  // Other differences are for the next step to name.
+  if (!channel.all_equal(hash_shapes(parameters.parameters()) + masters.size())) return;
+  std::ranges::copy(tensors_of(parameters.parameters()), std::back_inserter(masters));
+  broadcast_tensors(world, masters, root);
+  for (torch::optim::Optimizer& optimizer : optimizers) copy_archive(world, optimizer, root);
+  copy_options(channel, parameters, root);
 }
 
 }  // namespace lockstep::detail

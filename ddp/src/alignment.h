@@ -1,22 +1,26 @@
 #pragma once
 
 // Copies what one rank has to those that may lack it: joined ranks, which run none of the host's
-// loop, and ranks whose operators round differently. All of these are collective, within a step.
-
-#include <lockstep/kernels/detail/gradient_store.h>
+// loop, ranks whose operators round differently, and ranks whose hooks threw. All of these are
+// collective, after a header.
 
 #include "ledger.h"
 
 namespace lockstep::detail {
 
 /// Gives all ranks the optimizer options of `root`. Returns false if their groups differ.
-bool copy_options(Channel& channel, const ParameterSet& parameters, int root);
+bool copy_options(Channel& channel, const Parameters& parameters, int root);
 
 /// Gives all ranks the final gradients of `root`, and no others.
-void copy_final_gradients(const World& world, GradientStore& store, int root);
+void copy_final_gradients(const World& world, Workspace& work, int root);
 
 /// Gives all ranks the buffers of the lowest rank that ran a backward.
-void copy_buffers(const World& world, const ParameterSet& parameters, const GradientStore& store,
+void copy_buffers(const World& world, const Parameters& parameters, const Ledger& own,
                   const Ledger& sum);
+
+/// Gives all ranks the weights, masters and options of one that has not `failed`, if there is one,
+/// and as much of these optimizers' state as they save.
+void copy_from_sound_rank(const World& world, const Parameters& parameters, bool failed,
+                          std::vector<at::Tensor> masters, const Optimizers& optimizers);
 
 }  // namespace lockstep::detail

@@ -5,13 +5,15 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/from_blob.h>
 #include <c10/util/env.h>
-#include <lockstep/kernels/detail/text.h>
+#include <lockstep/core/detail/text.h>
 
 #include <algorithm>
 #include <cmath>
 #include <cstdio>
 #include <future>
 #include <thread>
+
+#include "net/ranks.h"
 
 namespace lockstep::detail {
 namespace {
@@ -52,18 +54,6 @@ at::Tensor bytes_from(const std::string& text, std::int64_t size) {
 std::string name_site(const CallSite& site) {
   const std::string_view path = site.file;
   return c10::str(path.substr(path.find_last_of('/') + 1), ':', site.line);
-}
-
-std::string message_of(const std::exception_ptr& error) {
-  try {
-    std::rethrow_exception(error);
-  } catch (const c10::Error& thrown) {
-    return thrown.what_without_backtrace();
-  } catch (const std::exception& thrown) {
-    return thrown.what();
-  } catch (...) {
-    return "an exception that is no std::exception";
-  }
 }
 
 Channel::Channel(WorldOptions options) : options_(std::move(options)) {
@@ -166,8 +156,10 @@ void Channel::wrap_data(const TransportWrapper& wrap) {
 }
 
 Scope Channel::long_section(const std::string& name) {
-  const auto set = [this](std::string section) {
-    if (monitor_) monitor_->update([&](Activity& activity) { activity.section.swap(section); });
+  const auto set = [weak = weak_from_this()](std::string section) {
+    if (const auto self = weak.lock(); self && self->monitor_) {
+      self->monitor_->update([&](Activity& activity) { activity.section.swap(section); });
+    }
     return section;
   };
   return Scope([set, outer = set(name.empty() ? "unnamed" : name)] { set(outer); });
@@ -281,6 +273,18 @@ std::vector<std::string> Channel::gather_texts(const std::string& text) {
     texts.emplace_back(static_cast<const char*>(all.const_data_ptr()) + r * longest, lengths[r]);
   }
   return texts;
+}
+
+std::optional<PeerError> Channel::blame(const std::exception_ptr& failure, const std::string& what,
+                                        const std::string& consequence) {
+  const auto causes = gather_texts(failure ? ": " + message_of(failure) : "");
+  std::vector<int> ranks;
+  for (int r = 0; r < size(); ++r) {
+    if (!causes[r].empty()) ranks.push_back(r);
+  }
+  if (ranks.empty()) return std::nullopt;
+  return PeerError(what + " on " + name_ranks(ranks) + ", so " + consequence + causes[ranks[0]],
+                   ranks);
 }
 
 }  // namespace lockstep::detail

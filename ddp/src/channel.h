@@ -9,10 +9,14 @@
 //  - All are in the same call: it goes ahead. Only now may data move.
 //  - Some open a round of gradient averaging: the others serve it, and then repeat their header.
 //  - Some have joined, and the rest are in a step or a mean: the joined ones make that call too.
+//  - A hook has thrown on one, and others wait inside theirs: those calls throw, and the rest
+//  repeat
+//    their header. See Note [Host code].
 //  - Anything else is a mismatch. Only then are descriptions gathered for the message.
 
 #include <lockstep/ddp/detail/transport.h>
 #include <lockstep/ddp/world.h>
+#include <lockstep/training/detail/peers.h>
 
 #include <array>
 #include <atomic>
@@ -32,7 +36,9 @@
 
 namespace lockstep::detail {
 
-enum class CallKind : std::uint8_t { other, round, finalize, step, mean, join, leave };
+/// It starts with the values of Occasion.
+enum class CallKind : std::uint8_t { round, finalize, step, conclusion, mean, join, leave, other };
+static_assert(static_cast<CallKind>(Occasion::conclusion) == CallKind::conclusion);
 
 struct Call {
   /// What the ranks must agree on, as a message would show it.
@@ -49,20 +55,11 @@ struct Call {
   std::optional<std::uint64_t> hash{};
 };
 
-/// What a rank does for other ranks while it waits.
-class Participant {
- public:
-  virtual ~Participant() = default;
-  virtual void serve_round(const CallSite& site) = 0;
-  /// On a joined rank: `kind` is finalize or step.
-  virtual void follow(CallKind kind, const CallSite& site) = 0;
-};
-
 /// The state behind a World.
-class Channel {
+class Channel : public std::enable_shared_from_this<Channel> {
  public:
   /// Summed over ranks along with a header.
-  using Counts = std::array<std::int64_t, 40>;
+  using Counts = std::array<std::int64_t, 48>;
 
   explicit Channel(WorldOptions options);
   ~Channel();
@@ -113,6 +110,9 @@ class Channel {
   bool all_equal(std::uint64_t value);
   std::string broadcast_text(const std::string& text, int root);
   std::vector<std::string> gather_texts(const std::string& text);
+  /// If any rank has a `failure`: "WHAT on rank 1, so CONSEQUENCE: its message".
+  std::optional<PeerError> blame(const std::exception_ptr& failure, const std::string& what,
+                                 const std::string& consequence);
 
   /// Collective. The sum of `weighted`, an fp64 CPU vector, over ranks.
   void sum_for_mean(const Call& call, const at::Tensor& weighted);
@@ -120,8 +120,8 @@ class Channel {
   bool joined() const { return joined_; }
 
   /// Numbers are handed out in the same order on all ranks.
-  std::int64_t enroll(Participant& participant);
-  void withdraw(std::int64_t number) { participants_.erase(number); }
+  std::int64_t enroll(Member& member);
+  void withdraw(std::int64_t number) { members_.erase(number); }
 
   Scope long_section(const std::string& name);
   void wrap_data(const TransportWrapper& wrap);
@@ -146,15 +146,22 @@ class Channel {
     std::int64_t openers = 0;
     std::int64_t joined = 0;
     std::int64_t stops = 0;
+    /// Ranks whose hooks have thrown, that call from inside a hook, and that do so unharmed.
+    std::int64_t failed = 0;
+    std::int64_t hooked = 0;
+    std::int64_t hooked_sound = 0;
     Counts counts{};
   };
 
   void connect();
   Backends await_backends(Meeting meeting);
   void leave();
+  Header make_header(const Call& call) const;
   Header exchange(const Call& call, const Counts& counts);
   void arrange_round(const Call& call);
+  void follow(std::int64_t replica, Occasion occasion, const Call& call);
   void arrange_following(const Call& call, const Header& sum);
+  void interrupt_hooks(const Call& call, const Header& sum);
   [[noreturn]] void fail_mismatch(const Call& call);
   Transport& transport_for(const at::Tensor& tensor) const;
   void run(const std::function<std::unique_ptr<Transfer>()>& start, bool patient = false);
@@ -162,8 +169,8 @@ class Channel {
 
   WorldOptions options_;
   int exceptions_ = std::uncaught_exceptions();
-  std::map<std::int64_t, Participant*> participants_;
-  std::int64_t next_participant_ = 0;
+  std::map<std::int64_t, Member*> members_;
+  std::int64_t next_member_ = 0;
   std::uint64_t waits_ = 0;
   bool joined_ = false;
 
@@ -180,7 +187,5 @@ struct WorldAccess {
 
 /// "file.cpp:12"
 std::string name_site(const CallSite& site);
-/// The message of an exception, without LibTorch's stack trace.
-std::string message_of(const std::exception_ptr& error);
 
 }  // namespace lockstep::detail

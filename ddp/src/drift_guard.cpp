@@ -1,7 +1,7 @@
 #include "drift_guard.h"
 
+#include <lockstep/core/detail/hash.h>
 #include <lockstep/ddp/detail/exchange.h>
-#include <lockstep/kernels/detail/hash.h>
 #include <lockstep/kernels/detail/host_reads.h>
 
 #include "guards.h"

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <lockstep/kernels/detail/parameter_set.h>
+#include <lockstep/training/detail/parameters.h>
 
 #include <vector>
 
@@ -11,7 +11,7 @@ namespace lockstep::detail {
 /// Makes the replicas' weights equal at the start, and finds out by checksums if they part.
 class DriftGuard {
  public:
-  DriftGuard(const World& world, const ParameterSet& parameters)
+  DriftGuard(const World& world, const Parameters& parameters)
       : world_(world), channel_(WorldAccess::channel(world)), parameters_(parameters) {}
 
   /// Collective. Copies rank 0's parameters and buffers. The next step then counts as the first.
@@ -35,7 +35,7 @@ class DriftGuard {
 
   const World& world_;
   Channel& channel_;
-  const ParameterSet& parameters_;
+  const Parameters& parameters_;
   /// Of the last vote.
   std::vector<std::int64_t> checksums_;
   bool first_step_ = true;

@@ -1,6 +1,6 @@
 // WorldOptions::from_env: what each launcher tells its ranks. docs/launching.md has the table.
+#include <lockstep/core/error.h>
 #include <lockstep/ddp/world_options.h>
-#include <lockstep/kernels/error.h>
 
 #include <charconv>
 #include <cstdint>
@@ -63,6 +63,7 @@ int port_for_job(const std::string& job) {
 void read_torch_variables(WorldOptions& options) {
   read_ranks(options, "RANK", "WORLD_SIZE", "LOCAL_RANK");
   if (options.size == 1) return;
+  options.run_id = variable("TORCHELASTIC_RUN_ID").value_or("");
   const auto address = variable("MASTER_ADDR");
   if (!address) refuse_variable("MASTER_ADDR", "the name or address of rank 0's host");
   options.address = *address;
@@ -84,8 +85,9 @@ void read_open_mpi(WorldOptions& options) {
   } else if (variable("OMPI_COMM_WORLD_LOCAL_SIZE") != variable("OMPI_COMM_WORLD_SIZE")) {
     refuse_variable("MASTER_ADDR", "rank 0's host, as in: mpirun -x MASTER_ADDR=HOST");
   }
-  options.port = port_for_job(
-      variable("PMIX_NAMESPACE").value_or(variable("OMPI_MCA_ess_base_jobid").value_or("")));
+  options.run_id =
+      variable("PMIX_NAMESPACE").value_or(variable("OMPI_MCA_ess_base_jobid").value_or(""));
+  options.port = port_for_job(options.run_id);
 }
 
 void read_slurm(WorldOptions& options) {
@@ -97,8 +99,11 @@ void read_slurm(WorldOptions& options) {
     if (!host) refuse_variable("SLURM_STEP_NODELIST", "a list of hosts, unless MASTER_ADDR is set");
     options.address = *host;
   }
-  options.port = port_for_job(variable("SLURM_JOB_ID").value_or("") + "." +
-                              variable("SLURM_STEP_ID").value_or(""));
+  const std::string step =
+      variable("SLURM_JOB_ID").value_or("") + "." + variable("SLURM_STEP_ID").value_or("");
+  options.port = port_for_job(step);
+  // Each part of a heterogeneous job has a number of its own.
+  if (!variable("SLURM_HET_SIZE")) options.run_id = step;
 }
 
 void read_device(WorldOptions& options) {
@@ -143,6 +148,7 @@ WorldOptions WorldOptions::from_env() {
     // Each process would train alone, and all would write the same files.
     refuse_variable("RANK", "set under this MPI: export RANK=$PMI_RANK WORLD_SIZE=$PMI_SIZE");
   }
+  options.run_id = variable("LOCKSTEP_RUN_ID").value_or(options.run_id);
   read_device(options);
   options.network_interface = variable("LOCKSTEP_INTERFACE").value_or("");
   read_limit(options.limits.rendezvous, "LOCKSTEP_RENDEZVOUS_SECONDS");

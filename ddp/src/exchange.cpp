@@ -1,7 +1,7 @@
 #include <ATen/ops/empty.h>
+#include <lockstep/core/detail/tensors.h>
 #include <lockstep/ddp/detail/exchange.h>
 #include <lockstep/kernels/detail/passes.h>
-#include <lockstep/kernels/detail/tensors.h>
 
 #include <algorithm>
 
@@ -9,6 +9,8 @@
 
 namespace lockstep::detail {
 namespace {
+
+using ByteRuns = std::vector<std::span<std::byte>>;
 
 constexpr std::int64_t kWindowBytes = std::int64_t{16} << 20;
 constexpr std::int64_t kLeastCopyBytes = std::int64_t{1} << 20;
@@ -80,8 +82,20 @@ void broadcast_tensors(const World& world, const std::vector<at::Tensor>& tensor
   }
 }
 
-void exchange_pieces(const World& world, const std::vector<ByteRuns>& pieces) {
-  if (world.size() == 1) return;
+void exchange_shards(const World& world, const Layout& layout,
+                     const std::vector<std::size_t>& indices,
+                     const std::vector<at::Tensor>& wholes) {
+  std::vector<ByteRuns> pieces(world.size());
+  for (std::size_t k = 0; k < indices.size(); ++k) {
+    const Layout::Place& place = layout[indices[k]];
+    auto* bytes = static_cast<std::byte*>(wholes[k].data_ptr());
+    const std::int64_t width = wholes[k].element_size();
+    for (auto r = static_cast<int>(place.start / place.shard_size); r < world.size(); ++r) {
+      const auto [begin, size] = layout.part(indices[k], r);
+      if (size == 0) break;
+      pieces[r].emplace_back(bytes + begin * width, size * width);
+    }
+  }
   Channel& channel = WorldAccess::channel(world);
   std::vector<ByteCursor> cursors(pieces.begin(), pieces.end());
   std::int64_t longest = 0;
@@ -108,10 +122,6 @@ void exchange_pieces(const World& world, const std::vector<ByteRuns>& pieces) {
     }
     kernels::copy(copies, world.device());
   }
-}
-
-void agree(const World& world, const std::string& what, const CallSite& site) {
-  WorldAccess::channel(world).meet({what, site});
 }
 
 std::optional<std::string> first_problem(const World& world, const std::string& what,

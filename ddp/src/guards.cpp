@@ -1,12 +1,14 @@
 #include "guards.h"
 
-#include <lockstep/kernels/detail/hash.h>
-#include <lockstep/kernels/detail/optimizer_options.h>
-#include <lockstep/kernels/detail/text.h>
+#include <lockstep/core/detail/hash.h>
+#include <lockstep/core/detail/text.h>
+#include <lockstep/training/detail/optimizers.h>
 
 #include <algorithm>
 #include <bit>
+#include <iomanip>
 #include <map>
+#include <sstream>
 
 #include "net/ranks.h"
 
@@ -49,6 +51,17 @@ std::string describe_tensor(const char* kind, const NamedTensor& entry) {
   return c10::str(kind, " '", entry.name, "' = ", tensor.scalar_type(), ' ', tensor.sizes());
 }
 
+/// `lines` has one for each rank, which is empty if that abstains.
+void refuse_dissent(const std::vector<std::string>& lines, const std::string& when,
+                    const std::string& remedy) {
+  const auto [dissenters, leader] = find_dissenters(lines);
+  if (dissenters.empty()) return;
+  throw DivergenceError(
+      c10::str("the ranks differ ", when, ": rank ", leader, " has ", lines[leader], ", but rank ",
+               dissenters[0], " has ", lines[dissenters[0]], "; ", remedy),
+      dissenters);
+}
+
 }  // namespace
 
 std::vector<std::string> describe_shapes(const char* kind,
@@ -68,7 +81,7 @@ std::uint64_t hash_shapes(const std::vector<NamedTensor>& entries) {
   return hash.value();
 }
 
-std::vector<std::string> describe_optimizers(const ParameterSet& parameters) {
+std::vector<std::string> describe_optimizers(const Parameters& parameters) {
   std::vector<std::string> lines;
   const auto names = option_names(parameters.optimizers());
   const auto values = read_options(parameters.optimizers());
@@ -83,7 +96,7 @@ std::vector<std::string> describe_optimizers(const ParameterSet& parameters) {
   return lines;
 }
 
-std::uint64_t hash_optimizers(const ParameterSet& parameters) {
+std::uint64_t hash_optimizers(const Parameters& parameters) {
   Hash hash;
   for (const double value : read_options(parameters.optimizers())) {
     hash.add(std::bit_cast<std::uint64_t>(value));
@@ -91,8 +104,7 @@ std::uint64_t hash_optimizers(const ParameterSet& parameters) {
   return hash.add(parameters.grouping_hash()).value();
 }
 
-std::vector<std::string> describe_setup(const ParameterSet& parameters,
-                                        const ddp::Options& options) {
+std::vector<std::string> describe_setup(const Parameters& parameters, const ddp::Options& options) {
   std::vector<std::string> lines{
       c10::str("bucket_bytes = ", options.bucket_bytes),
       c10::str("overlap = ", options.overlap),
@@ -117,6 +129,40 @@ std::vector<std::string> describe_setup(const ParameterSet& parameters,
   return lines;
 }
 
+std::vector<std::string> describe_presence(const Workspace& work) {
+  std::vector<std::string> lines;
+  for (const std::size_t i : work.layout.managed()) {
+    lines.push_back(c10::str(work.gradients.slot(i).present() ? "a" : "no", " final gradient for '",
+                             work.parameters[i].name, "'"));
+  }
+  return lines;
+}
+
+std::uint64_t hash_presence(const Workspace& work) {
+  Hash hash;
+  for (const std::size_t i : work.layout.managed()) {
+    if (!work.gradients.slot(i).present()) hash.add(i);
+  }
+  return hash.value();
+}
+
+void require_same_settings(Channel& channel, const SharedSettings& settings,
+                           const std::string& when) {
+  std::ostringstream own;
+  for (const auto& [name, value] : settings) own << std::quoted(name) << std::quoted(value);
+  const auto all = channel.gather_texts(own.str());
+  std::map<std::string, std::vector<std::string>> lines;
+  for (std::size_t rank = 0; rank < all.size(); ++rank) {
+    std::istringstream text(all[rank]);
+    for (std::string name, value; text >> std::quoted(name) >> std::quoted(value);) {
+      lines.try_emplace(name, all.size()).first->second[rank] = name + " = " + value;
+    }
+  }
+  for (const auto& [name, by_rank] : lines) {
+    refuse_dissent(by_rank, when, "give it the same value on every rank");
+  }
+}
+
 void require_same(Channel& channel, const std::vector<std::string>& lines, const Call& call,
                   const std::string& when, const std::string& remedy) {
   const Vote vote = channel.meet_with(call, [&] { return Vote::of(hash_all(lines)); });
@@ -131,15 +177,11 @@ void explain_lines(Channel& channel, const std::vector<std::string>& lines, bool
     hashes.push_back(static_cast<std::int64_t>(Hash().add(line).value()));
   const std::size_t index = first_difference(channel, hashes, vote);
   const std::string own = index < lines.size() ? lines[index] : "nothing in its place";
-  const auto all = channel.gather_texts(vote ? own : "");
-  const auto [dissenters, leader] = find_dissenters(all);
-  const int other = dissenters.empty() ? leader : dissenters.front();
-  throw DivergenceError(c10::str("the ranks differ ", when, ": rank ", leader, " has ", all[leader],
-                                 ", but rank ", other, " has ", all[other], "; ", remedy),
-                        dissenters);
+  refuse_dissent(channel.gather_texts(vote ? own : ""), when, remedy);
+  throw DivergenceError("the ranks differ " + when + "; " + remedy, {});
 }
 
-DivergenceError explain_weights(Channel& channel, const ParameterSet& parameters,
+DivergenceError explain_weights(Channel& channel, const Parameters& parameters,
                                 const std::vector<std::int64_t>& checksums) {
   const std::size_t index = first_difference(channel, checksums, true);
   const bool known = index < checksums.size();

@@ -4,7 +4,7 @@
 // collective, and run only once a vote has shown one.
 
 #include <lockstep/ddp/options.h>
-#include <lockstep/kernels/detail/parameter_set.h>
+#include <lockstep/training/detail/peers.h>
 
 #include <string>
 #include <vector>
@@ -18,12 +18,19 @@ std::vector<std::string> describe_shapes(const char* kind, const std::vector<Nam
 std::uint64_t hash_shapes(const std::vector<NamedTensor>& entries);
 
 /// One line for each fact that ranks must share at start-up.
-std::vector<std::string> describe_setup(const ParameterSet& parameters,
-                                        const ddp::Options& options);
+std::vector<std::string> describe_setup(const Parameters& parameters, const ddp::Options& options);
 /// One line for each optimizer option and each parameter's group.
-std::vector<std::string> describe_optimizers(const ParameterSet& parameters);
+std::vector<std::string> describe_optimizers(const Parameters& parameters);
 /// Changes with any of those lines.
-std::uint64_t hash_optimizers(const ParameterSet& parameters);
+std::uint64_t hash_optimizers(const Parameters& parameters);
+
+/// Which parameters have a gradient, in the same two forms.
+std::vector<std::string> describe_presence(const Workspace& work);
+std::uint64_t hash_presence(const Workspace& work);
+
+/// Collective, after a header. Throws DivergenceError if two ranks give one name different values.
+void require_same_settings(Channel& channel, const SharedSettings& settings,
+                           const std::string& when);
 
 /// Collective. Meets in `call`, and goes on to explain_lines() unless all ranks have these lines.
 void require_same(Channel& channel, const std::vector<std::string>& lines, const Call& call,
@@ -34,7 +41,7 @@ void require_same(Channel& channel, const std::vector<std::string>& lines, const
                                 const std::string& when, const std::string& remedy);
 
 /// Names the first parameter that differs, and the ranks that are in the minority on it.
-DivergenceError explain_weights(Channel& channel, const ParameterSet& parameters,
+DivergenceError explain_weights(Channel& channel, const Parameters& parameters,
                                 const std::vector<std::int64_t>& checksums);
 
 }  // namespace lockstep::detail

@@ -3,9 +3,9 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/zeros.h>
 #include <ATen/record_function.h>
-#include <lockstep/kernels/detail/hash.h>
-#include <lockstep/kernels/detail/operator_watch.h>
-#include <lockstep/kernels/detail/text.h>
+#include <lockstep/core/detail/hash.h>
+#include <lockstep/core/detail/operator_watch.h>
+#include <lockstep/core/detail/text.h>
 
 #include <algorithm>
 #include <limits>
@@ -31,18 +31,22 @@ std::string describe(const Call& call) {
 }
 
 bool joined_ranks_follow(CallKind kind) {
-  return kind == CallKind::finalize || kind == CallKind::step || kind == CallKind::mean;
+  return kind <= CallKind::mean;
 }
+
+struct HookInterrupted : PeerError, Interruption {
+  using PeerError::PeerError;
+};
 
 }  // namespace
 
-std::int64_t Channel::enroll(Participant& participant) {
-  participants_[next_participant_] = &participant;
-  return next_participant_++;
+std::int64_t Channel::enroll(Member& member) {
+  members_[next_member_] = &member;
+  return next_member_++;
 }
 
-Channel::Header Channel::exchange(const Call& call, const Counts& counts) {
-  Header header{.counts = counts};
+Channel::Header Channel::make_header(const Call& call) const {
+  Header header;
   if (call.kind == CallKind::join) {
     header.joined = 1;
   } else {
@@ -52,6 +56,17 @@ Channel::Header Channel::exchange(const Call& call, const Counts& counts) {
     header.openers = call.kind == CallKind::round ? 1 : 0;
   }
   header.stops = stop_wanted || (signalled != nullptr && *signalled) ? 1 : 0;
+  for (const auto& [number, member] : members_) {
+    header.failed |= member->host_code().failed() ? 1 : 0;
+    header.hooked |= member->host_code().running() ? 1 : 0;
+  }
+  header.hooked_sound = header.hooked > header.failed ? 1 : 0;
+  return header;
+}
+
+Channel::Header Channel::exchange(const Call& call, const Counts& counts) {
+  Header header = make_header(call);
+  header.counts = counts;
   if (size() == 1) return header;
 
   monitor_->update([&](Activity& activity) { activity.call = describe(call); });
@@ -84,16 +99,20 @@ Channel::Counts Channel::meet(const Call& call, const std::function<Counts()>& c
 }
 
 /// Picks the round to run, which is the lowest replica's if several are being opened. Its openers
-/// then repeat their header, and the others meet them there through serve_round().
+/// then repeat their header, and the others meet them there by following.
 void Channel::arrange_round(const Call& call) {
   const bool opens = call.kind == CallKind::round;
   const std::int64_t replica =
       reduce_number(opens ? call.subject : std::numeric_limits<std::int64_t>::max(), ReduceOp::min);
-  const bool able = call.serves && participants_.contains(replica);
+  const bool able = call.serves && members_.contains(replica);
   if (reduce_number(able ? 0 : 1, ReduceOp::sum) > 0) fail_mismatch(call);
   if (opens && call.subject == replica) return;
+  follow(replica, Occasion::round, call);
+}
+
+void Channel::follow(std::int64_t replica, Occasion occasion, const Call& call) {
   try {
-    participants_.at(replica)->serve_round(call.site);
+    members_.at(replica)->follow(occasion, call.site);
   } catch (const PeerError&) {
     // The active ranks may catch it and go on, and then still need this one.
     if (call.kind != CallKind::join) throw;
@@ -101,11 +120,10 @@ void Channel::arrange_round(const Call& call) {
 }
 
 void Channel::arrange_following(const Call& call, const Header& sum) {
-  if (!sum.call.unanimous()) fail_mismatch(call);
   const auto kind = static_cast<CallKind>(sum.kinds / sum.call.voters);
   const std::int64_t subject = sum.subjects / sum.call.voters;
-  if (!joined_ranks_follow(kind)) fail_mismatch(call);
-  const bool able = kind == CallKind::mean || participants_.contains(subject);
+  if (!sum.call.unanimous() || !joined_ranks_follow(kind)) return interrupt_hooks(call, sum);
+  const bool able = kind == CallKind::mean || members_.contains(subject);
   if (reduce_number(able ? 0 : 1, ReduceOp::sum) > 0) fail_mismatch(call);
   if (call.kind != CallKind::join) return;
   if (kind == CallKind::mean) {
@@ -116,8 +134,20 @@ void Channel::arrange_following(const Call& call, const Header& sum) {
                   .hash = sum.call.value()},
                  at::zeros({subject}, c10::kDouble));
   } else {
-    participants_.at(subject)->follow(kind, call.site);
+    follow(subject, static_cast<Occasion>(kind), call);
   }
+}
+
+/// A rank whose hook threw never makes the rest of that hook's calls. Its later hooks run, so it is
+/// interrupted itself only if nobody else can be.
+void Channel::interrupt_hooks(const Call& call, const Header& sum) {
+  if (sum.failed == 0 || sum.hooked == 0) fail_mismatch(call);
+  const Header own = make_header(call);
+  const int culprit = lowest_rank(own.failed != 0);
+  if ((sum.hooked_sound > 0 ? own.hooked_sound : own.hooked) == 0) return;
+  throw HookInterrupted(
+      c10::str("a hook threw on rank ", culprit, ", so not all ranks came to ", describe(call)),
+      {culprit});
 }
 
 void Channel::fail_mismatch(const Call& call) {

@@ -1,14 +1,12 @@
 #include "reducer.h"
 
 #include <ATen/ops/empty.h>
-#include <lockstep/kernels/detail/tensors.h>
+#include <lockstep/core/detail/tensors.h>
 #include <torch/csrc/autograd/graph_task.h>
 
 #include <algorithm>
 #include <bit>
 #include <numeric>
-
-#include "net/ranks.h"
 
 namespace lockstep::detail {
 
@@ -23,50 +21,29 @@ double early_divisor(const at::Tensor& wire, int ranks) {
 
 }  // namespace
 
-Reducer::Reducer(Channel& channel, const ParameterSet& parameters, GradientStore& store,
-                 const ddp::Options& options)
-    : channel_(channel), parameters_(parameters), store_(store), options_(options) {}
-
-/// Buckets are a pure function of the layout, so a resumed run rounds its sums the same way. They
-/// are filled from the last parameter backwards, which is roughly the order that gradients come in.
 void Reducer::plan() {
-  layout_ = store_.layout_hash();
+  planned_ = layout_.hash();
   buckets_.clear();
   arrivals_.assign(parameters_.size(), {});
-  std::map<int, std::pair<std::size_t, std::int64_t>> filling;  // buffer -> bucket, bytes
-  for (auto i = store_.managed().rbegin(); i != store_.managed().rend(); ++i) {
-    const auto& slot = store_.slot(*i);
-    const auto bytes = static_cast<std::int64_t>(slot.view.nbytes());
-    auto open = filling.find(slot.buffer);
-    if (open == filling.end() || open->second.second + bytes > options_.bucket_bytes) {
-      open = filling.insert_or_assign(slot.buffer, std::pair(buckets_.size(), 0)).first;
-      buckets_.emplace_back();
-    }
-    open->second.second += bytes;
-    arrivals_[*i].bucket = open->second.first;
-    buckets_[open->second.first].slots.push_back(*i);
-  }
-  for (Bucket& bucket : buckets_) {
-    const auto& first = store_.slot(bucket.slots.back());
-    const auto& last = store_.slot(bucket.slots.front());
-    bucket.values =
-        store_.buffers()[first.buffer].slice(0, first.offset, last.offset + last.view.numel());
+  for (const Layout::Bucket& bucket : layout_.buckets()) {
+    buckets_.emplace_back().values =
+        gradients_.buffers()[bucket.buffer].narrow(0, bucket.run.begin, bucket.run.size);
   }
   order_.resize(buckets_.size());
   std::iota(order_.begin(), order_.end(), 0);
 }
 
 std::vector<std::int64_t> Reducer::schedule() {
-  if (layout_ != store_.layout_hash()) plan();
+  if (planned_ != layout_.hash()) plan();
   std::vector<std::int64_t> values(order_.begin(), order_.end());
-  for (const std::size_t i : store_.managed()) values.push_back(arrivals_[i].nested);
+  for (const std::size_t i : layout_.managed()) values.push_back(arrivals_[i].nested);
   return values;
 }
 
 void Reducer::set_schedule(const std::vector<std::int64_t>& main,
                            const std::vector<std::int64_t>& own) {
   plan();
-  const auto& managed = store_.managed();
+  const auto& managed = layout_.managed();
   if (main.size() != order_.size() + managed.size()) return;
   const std::vector<std::size_t> order(main.begin(), main.begin() + std::ssize(order_));
   if (!std::is_permutation(order.begin(), order.end(), order_.begin())) return;
@@ -76,8 +53,8 @@ void Reducer::set_schedule(const std::vector<std::int64_t>& main,
   }
 }
 
-void Reducer::run(const std::function<void(BackwardListener&)>& backward) {
-  if (layout_ != store_.layout_hash()) plan();
+void Reducer::run(const std::function<void(BackwardListener*)>& backward) {
+  if (planned_ != layout_.hash()) plan();
   sent_ = 0;
   clock_ = 0;
   begun_ = false;
@@ -87,26 +64,26 @@ void Reducer::run(const std::function<void(BackwardListener&)>& backward) {
   if (backward) {
     channel_.in_round = true;
     try {
-      backward(*this);
+      backward(this);
     } catch (...) {
       failure = std::current_exception();
     }
     channel_.in_round = false;
   }
   const c10::AutoGradMode no_grad(false);
-  while (sent_ < order_.size()) send(buckets_[order_[sent_++]]);
+  while (sent_ < order_.size()) send(order_[sent_++]);
   close(failure);
 }
 
 void Reducer::begin() {
   if (std::exchange(begun_, true)) return;
   const auto* nodes = torch::autograd::get_current_graph_task_nodes_in_graph();
-  for (const std::size_t i : store_.managed()) {
+  for (const std::size_t i : layout_.managed()) {
     Arrivals& arrivals = arrivals_[i];
     const auto node = torch::autograd::impl::try_get_grad_accumulator(parameters_[i].tensor);
     arrivals.in_graph = node && nodes != nullptr && nodes->contains(node.get());
     arrivals.count = 0;
-    buckets_[arrivals.bucket].awaited += (arrivals.in_graph ? 1 : 0) + arrivals.nested;
+    buckets_[layout_[i].bucket].awaited += (arrivals.in_graph ? 1 : 0) + arrivals.nested;
   }
   send_ready();
 }
@@ -114,7 +91,7 @@ void Reducer::begin() {
 void Reducer::arrived(std::size_t index) {
   if (!begun_) return;
   Arrivals& arrivals = arrivals_[index];
-  Bucket& bucket = buckets_[arrivals.bucket];
+  Bucket& bucket = buckets_[layout_[index].bucket];
   bucket.ready_at = ++clock_;
   if (++arrivals.count <= (arrivals.in_graph ? 1 : 0) + arrivals.nested) --bucket.awaited;
   send_ready();
@@ -124,17 +101,19 @@ void Reducer::send_ready() {
   const c10::AutoGradMode no_grad(false);
   while (sent_ < order_.size() && buckets_[order_[sent_]].awaited == 0) {
     // Counted only once it has left: if this throws, run() sends the bucket.
-    send(buckets_[order_[sent_]]);
+    send(order_[sent_]);
     ++sent_;
   }
 }
 
-void Reducer::send(Bucket& bucket) {
+void Reducer::send(std::size_t number) {
+  Bucket& bucket = buckets_[number];
   const at::Tensor& values = bucket.values;
   const auto own = values.scalar_type();
-  const auto type = own == c10::kDouble ? own : options_.wire_dtype.value_or(own);
+  const auto type = own == c10::kDouble ? own : wire_dtype_.value_or(own);
   bucket.wire = type == own ? values : at::empty(values.sizes(), values.options().dtype(type));
-  store_.depart(bucket.slots, bucket.wire, early_divisor(bucket.wire, channel_.size()));
+  gradients_.pack(layout_.buckets()[number], bucket.wire,
+                  early_divisor(bucket.wire, channel_.size()));
   if (values.numel() > 0) bucket.transfer = channel_.start_all_reduce(bucket.wire, ReduceOp::sum);
 }
 
@@ -146,7 +125,7 @@ void Reducer::receive(Bucket& bucket) {
     bucket.wire.mul_(divisor / channel_.size());
   }
   if (!bucket.wire.is_same(bucket.values)) {
-    store_.streams().borrow(bucket.wire);
+    gradients_.streams().borrow(bucket.wire);
     bucket.values.copy_(bucket.wire);
   }
   bucket.wire.reset();
@@ -165,39 +144,30 @@ void Reducer::close(const std::exception_ptr& failure) {
   };
   message[0] = failure ? 1 : 0;
   for (std::size_t b = 0; b < count; ++b) at(ready_at, b) = buckets_[b].ready_at;
-  for (const std::size_t i : store_.managed()) {
+  for (const std::size_t i : layout_.managed()) {
     Arrivals& arrivals = arrivals_[i];
-    const bool is_late = store_.is_late(i);
-    if (is_late) at(late, arrivals.bucket) = 1;
-    at(present, i) = is_late || store_.slot(i).present ? 1 : 0;
+    const bool is_late = gradients_.is_late(i);
+    if (is_late) at(late, layout_[i].bucket) = 1;
+    at(present, i) = is_late || gradients_.slot(i).present() ? 1 : 0;
     if (begun_ && !failure) {
       arrivals.nested = std::max<std::int64_t>(0, arrivals.count - (arrivals.in_graph ? 1 : 0));
     }
   }
   channel_.reduce_numbers(message, ReduceOp::sum);
   for (const std::size_t b : order_) receive(buckets_[b]);
-  if (message[0] > 0) fail(failure);
+  if (message[0] > 0) {
+    const auto error = channel_.blame(failure, "backward threw",
+                                      "this step's gradients were discarded on all ranks");
+    std::rethrow_exception(failure ? failure : std::make_exception_ptr(error.value()));
+  }
 
   for (const std::size_t b : order_) {
-    if (at(late, b) != 0) send(buckets_[b]);
+    if (at(late, b) != 0) send(b);
   }
   for (const std::size_t b : order_) receive(buckets_[b]);
-  store_.land([&](std::size_t i) { return at(present, i) > 0; });
+  gradients_.end_round({present, message.end()});
   std::stable_sort(order_.begin(), order_.end(),
                    [&](std::size_t a, std::size_t b) { return at(ready_at, a) < at(ready_at, b); });
-}
-
-void Reducer::fail(const std::exception_ptr& failure) {
-  store_.clear();
-  const auto causes = channel_.gather_texts(failure ? ": " + message_of(failure) : "");
-  if (failure) std::rethrow_exception(failure);
-  std::vector<int> ranks;
-  for (int r = 0; r < channel_.size(); ++r) {
-    if (!causes[r].empty()) ranks.push_back(r);
-  }
-  throw PeerError("backward threw on " + name_ranks(ranks) +
-                      ", so this step's gradients were discarded on all ranks" + causes[ranks[0]],
-                  ranks);
 }
 
 }  // namespace lockstep::detail

@@ -2,15 +2,14 @@
 
 // Note [Rounds]
 //
-// A round replaces every slot of the gradient store by its average over ranks. All ranks send the
+// A round replaces every gradient by its average over ranks. All ranks send the
 // same buckets in the same order. A rank sends the next one as soon as the gradients that it
 // expects for it have arrived, and the rest when its backward ends or fails. A closing message
 // then says which parameters got a gradient on any rank, and which buckets got one after they had
 // left. Those are added and sent again; averaging an average adds only rounding. So what a rank
 // expects is a guess that decides speed, and never the result.
 
-#include <lockstep/ddp/options.h>
-#include <lockstep/kernels/detail/gradient_store.h>
+#include <lockstep/training/detail/workspace.h>
 
 #include <exception>
 #include <functional>
@@ -23,12 +22,16 @@ namespace lockstep::detail {
 
 class Reducer : private BackwardListener {
  public:
-  Reducer(Channel& channel, const ParameterSet& parameters, GradientStore& store,
-          const ddp::Options& options);
+  Reducer(Channel& channel, Workspace& work, std::optional<c10::ScalarType> wire_dtype)
+      : channel_(channel),
+        parameters_(work.parameters),
+        layout_(work.layout),
+        gradients_(work.gradients),
+        wire_dtype_(wire_dtype) {}
 
   /// Runs a round whose header has been agreed, around `backward` if this rank has one. If that
-  /// throws on any rank, all discard their gradients and throw.
-  void run(const std::function<void(BackwardListener&)>& backward);
+  /// throws on any rank, all throw.
+  void run(const std::function<void(BackwardListener*)>& backward);
 
   /// The order of the buckets, then each managed parameter's count of nested gradients.
   std::vector<std::int64_t> schedule();
@@ -37,8 +40,7 @@ class Reducer : private BackwardListener {
 
  private:
   struct Bucket {
-    std::vector<std::size_t> slots;
-    /// A run of the store's buffer.
+    /// Its run of the gradients' buffer.
     at::Tensor values;
     /// What travels, which is `values` unless the wire has another type.
     at::Tensor wire;
@@ -49,7 +51,6 @@ class Reducer : private BackwardListener {
     std::int64_t ready_at = 0;
   };
   struct Arrivals {
-    std::size_t bucket = 0;
     bool in_graph = false;
     std::int64_t count = 0;
     /// How many came from nested backward passes last time; no graph shows those beforehand.
@@ -60,17 +61,18 @@ class Reducer : private BackwardListener {
   void begin() override;
   void arrived(std::size_t index) override;
   void send_ready();
-  void send(Bucket& bucket);
+  void send(std::size_t number);
   void receive(Bucket& bucket);
   void close(const std::exception_ptr& failure);
-  [[noreturn]] void fail(const std::exception_ptr& failure);
 
   Channel& channel_;
-  const ParameterSet& parameters_;
-  GradientStore& store_;
-  ddp::Options options_;
+  const Parameters& parameters_;
+  const Layout& layout_;
+  Gradients& gradients_;
+  std::optional<c10::ScalarType> wire_dtype_;
 
-  std::uint64_t layout_ = 0;
+  /// The layout that the rest is for.
+  std::uint64_t planned_ = 0;
   std::vector<Bucket> buckets_;
   /// The order of sending. Unlike the buckets' bounds it does not affect rounding, so it is learnt.
   std::vector<std::size_t> order_;

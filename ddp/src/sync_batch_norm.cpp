@@ -1,6 +1,6 @@
 #include <ATen/ATen.h>
+#include <lockstep/core/detail/text.h>
 #include <lockstep/ddp/sync_batch_norm.h>
-#include <lockstep/kernels/detail/text.h>
 #include <torch/csrc/autograd/custom_function.h>
 
 #include "channel.h"

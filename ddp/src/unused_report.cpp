@@ -1,19 +1,19 @@
 #include "unused_report.h"
 
+#include <lockstep/core/detail/text.h>
 #include <lockstep/kernels/detail/host_reads.h>
-#include <lockstep/kernels/detail/text.h>
 
 namespace lockstep::detail {
 
 void UnusedReport::observe() {
   if (remaining_ == 0) return;
-  seen_.resize(parameters_.size(), Seen::nothing);
+  seen_.resize(work_.parameters.size(), Seen::nothing);
   std::vector<std::size_t> doubtful;
   std::vector<at::Tensor> gradients;
-  for (const std::size_t i : store_.managed()) {
-    if (!store_.slot(i).present || seen_[i] == Seen::values) continue;
+  for (const std::size_t i : work_.layout.managed()) {
+    if (!work_.gradients.slot(i).present() || seen_[i] == Seen::values) continue;
     doubtful.push_back(i);
-    gradients.push_back(store_.gradient(i));
+    gradients.push_back(work_.gradients[i]);
   }
   const auto zeros = kernels::host_zeros(gradients);
   for (std::size_t k = 0; k < doubtful.size(); ++k) {
@@ -26,8 +26,8 @@ void UnusedReport::report() const {
   std::vector<std::string> without;
   std::vector<std::string> zeros;
   bool any = false;
-  for (const std::size_t i : store_.managed()) {
-    const NamedTensor& parameter = parameters_[i];
+  for (const std::size_t i : work_.layout.managed()) {
+    const NamedTensor& parameter = work_.parameters[i];
     if (seen_[i] == Seen::values) {
       any = true;
     } else if (parameter.tensor.numel() > 0 && parameter.tensor.requires_grad()) {

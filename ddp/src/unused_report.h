@@ -1,6 +1,6 @@
 #pragma once
 
-#include <lockstep/kernels/detail/gradient_store.h>
+#include <lockstep/training/detail/workspace.h>
 
 #include <vector>
 
@@ -11,13 +11,8 @@ namespace lockstep::detail {
 /// Finds the parameters that get no gradient, or only zeros, in a run's first steps.
 class UnusedReport {
  public:
-  UnusedReport(Channel& channel, const ParameterSet& parameters, const GradientStore& store,
-               std::int64_t report_at)
-      : channel_(channel),
-        parameters_(parameters),
-        store_(store),
-        remaining_(report_at),
-        steps_(report_at) {}
+  UnusedReport(Channel& channel, const Workspace& work, std::int64_t report_at)
+      : channel_(channel), work_(work), remaining_(report_at), steps_(report_at) {}
 
   /// Looks at one step's averaged gradients, and reports after the last. Waits for the device.
   void observe();
@@ -27,8 +22,7 @@ class UnusedReport {
   void report() const;
 
   Channel& channel_;
-  const ParameterSet& parameters_;
-  const GradientStore& store_;
+  const Workspace& work_;
   std::int64_t remaining_;
   std::int64_t steps_;
   std::vector<Seen> seen_;

@@ -1,7 +1,7 @@
 #include <ATen/ATen.h>
+#include <lockstep/core/detail/tensors.h>
+#include <lockstep/core/detail/text.h>
 #include <lockstep/ddp/world.h>
-#include <lockstep/kernels/detail/tensors.h>
-#include <lockstep/kernels/detail/text.h>
 
 #include <algorithm>
 #include <limits>

@@ -2,8 +2,8 @@
 #include <ATen/record_function.h>
 #include <c10/core/InferenceMode.h>
 #include <c10/util/StringUtil.h>
+#include <lockstep/core/error.h>
 #include <lockstep/kernels/detail/passes.h>
-#include <lockstep/kernels/error.h>
 
 #include <algorithm>
 #include <vector>

@@ -1,6 +1,6 @@
 #include "plan.h"
 
-#include <lockstep/kernels/error.h>
+#include <lockstep/core/error.h>
 
 #include <cmath>
 #include <string>

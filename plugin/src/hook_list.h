@@ -1,6 +1,6 @@
 #pragma once
 
-#include <lockstep/kernels/scope.h>
+#include <lockstep/core/scope.h>
 #include <lockstep/plugin/hook_handle.h>
 
 #include <memory>

@@ -1,7 +1,7 @@
-// The training calls. Hooks are added in plugin_hooks.cpp, and files handled in checkpoints.cpp.
+// The host's handle, which passes each call to its owner. Hooks are added in plugin_hooks.cpp.
 
+#include <lockstep/core/detail/text.h>
 #include <lockstep/ddp/detail/exchange.h>
-#include <lockstep/kernels/detail/text.h>
 
 #include "plugin_impl.h"
 
@@ -30,18 +30,14 @@ std::vector<std::string> settings_of(const amp::detail::Config& config, bool sha
   return lines;
 }
 
-detail::StoreOptions store_options(const amp::detail::Config& config, const World& world,
-                                   const PluginOptions& options) {
-  auto result = config.store_options(world.size());
-  result.bucket_bytes = options.distributed.bucket_bytes;
+detail::StepOptions step_options(const amp::detail::Config& config, const World& world,
+                                 const PluginOptions& options) {
+  auto result = detail::distribute(config.step_options(), world, options.distributed);
+  if (options.shard_optimizer) {
+    result.layout.shard = world.rank();
+    result.layout.shards = world.size();
+  }
   return result;
-}
-
-amp::detail::Shards shards_of(const World& world, bool sharded, detail::Replica& replica) {
-  return {.rank = sharded ? world.rank() : 0,
-          .count = sharded ? world.size() : 1,
-          .exchange = [world](const auto& pieces) { detail::exchange_pieces(world, pieces); },
-          .align = [&replica](const auto& results) { replica.align(results); }};
 }
 
 }  // namespace
@@ -52,72 +48,9 @@ Plugin::Impl::Impl(const World& of_world, const Models& models, const Optimizers
       sharded(options.shard_optimizer),
       parameters(models, optimizers),
       config(amp_options(world, options), parameters, sharded),
-      store(parameters, store_options(config, world, options)),
-      replica(world, parameters, store,
-              {.options = options.distributed,
-               .settings = settings_of(config, sharded),
-               .finalize = [this](const CallSite& at) { finalize(at); },
-               .step = [this](const CallSite& at) { step(at); }},
-              site),
-      engine(config, parameters, store, shards_of(world, sharded, replica)) {}
-
-void Plugin::Impl::share_options() {
-  if (stand_in != nullptr) stand_in->synchronize();
-}
-
-void Plugin::Impl::synchronize() {
-  share_options();
-  if (const auto result = engine.settle()) {
-    (result->overflowed() ? on_overflow : on_update).run(*result);
-    share_options();
-  }
-}
-
-bool Plugin::Impl::has_prompt_hook() const {
-  bool found = false;
-  for (const auto* list : {&on_update, &on_overflow}) {
-    list->for_each([&](const ResultHook& hook) { found = found || hook.timing == Timing::prompt; });
-  }
-  return found;
-}
-
-void Plugin::Impl::finalize(const CallSite& site) {
-  share_options();
-  engine.finalize(replica.finalize(site));
-  on_gradients.run();
-}
-
-StepResult Plugin::Impl::step(const CallSite& site) {
-  synchronize();
-  if (!before_step.empty()) {
-    before_step.run();
-    share_options();
-  }
-  double factor = replica.begin_step(site);
-  const bool last_chance = engine.at_skip_limit();
-  const std::string finding = store.first_non_finite();
-  StepResult result = [&] {
-    const Scope end([this] { replica.end_step(); });
-    if (factor != 0 && !store.is_final() && !on_gradients.empty()) {
-      engine.finalize(factor);
-      on_gradients.run();
-      store.audit();
-      detail::require(store.problem().empty(), store.problem());
-      // A hook that discards every gradient calls the step off.
-      factor = store.is_final() ? 1 : 0;
-      if (factor != 0) replica.align_gradients();
-    }
-    return engine.step(factor, replica.steps() + 1);
-  }();
-  result_is_late = config.deferred && !last_chance;
-  if (!result_is_late) synchronize();
-  share_options();
-  on_step.run(result);
-  if (last_chance && result.overflowed()) {
-    engine.fail_overflows(world.all_gather(finding, {"", site.file, site.line}));
-  }
-  return result;
-}
+      work(parameters, step_options(config, world, options)),
+      replicas(detail::Replicas::attach(world, work, options.distributed,
+                                        settings_of(config, sharded), site)) {}
 
 Plugin::Plugin(const World& world, torch::nn::Module& model, torch::optim::Optimizer& optimizer,
                const PluginOptions& options, const CallSite& site)
@@ -136,20 +69,22 @@ Plugin::Impl& Plugin::impl() const {
   return *impl_;
 }
 
-Plugin::PrecisionScope::PrecisionScope(Plugin& plugin) : plugin_(plugin) {
+Plugin::PrecisionScope::PrecisionScope(Plugin& plugin)
+    : plugin_(plugin), alive_(plugin.impl().alive) {
   Impl& self = plugin.impl();
   detail::check_world(self.world);
   // A hook may write to the weights, as it could on the CPU.
-  if (self.has_prompt_hook()) self.synchronize();
-  self.before_forward.run();
+  if (self.hooks.has_prompt_hook()) self.deliver();
+  self.hooks.before_forward.run();
   self.engine.before_forward();
   autocast_.emplace(self.parameters.device().type(), self.config.autocast);
 }
 
 Plugin::PrecisionScope::~PrecisionScope() noexcept(false) {
   autocast_.reset();
-  if (plugin_.impl_ && std::uncaught_exceptions() == exceptions_)
-    plugin_.impl_->after_forward.run();
+  if (!alive_.expired() && std::uncaught_exceptions() == exceptions_) {
+    plugin_.impl().hooks.after_forward.run();
+  }
 }
 
 at::Tensor Plugin::cast_input(const at::Tensor& input) const {
@@ -157,7 +92,8 @@ at::Tensor Plugin::cast_input(const at::Tensor& input) const {
 }
 
 void Plugin::initialize(const std::function<void()>& work, const CallSite& site) {
-  impl().replica.initialize([&] { forward(work); }, site);
+  const Scope at_rest = impl().rest("initialize()", site);
+  impl().replicas->initialize([&] { forward(work); }, site);
 }
 
 void Plugin::backward(const at::Tensor& loss, const BackwardOptions& options,
@@ -167,8 +103,8 @@ void Plugin::backward(const at::Tensor& loss, const BackwardOptions& options,
 
 void Plugin::scale_loss(const at::Tensor& loss, const std::function<void(const at::Tensor&)>& run,
                         const BackwardOptions& options, const CallSite& site) {
-  impl().share_options();
-  impl().replica.backward(impl().engine.pass(loss, options, run), site);
+  impl().hooks.share_options();
+  impl().step.backward({loss, options, run}, site);
 }
 
 std::vector<at::Tensor> Plugin::grad(const std::vector<at::Tensor>& outputs,
@@ -178,65 +114,67 @@ std::vector<at::Tensor> Plugin::grad(const std::vector<at::Tensor>& outputs,
 }
 
 Scope Plugin::no_sync() {
-  return impl().store.no_sync();
+  return impl().step.no_sync();
 }
 
 bool Plugin::finalize_gradients(const CallSite& site) {
-  if (impl().store.needs_finalizing()) impl().finalize(site);
-  return impl().store.is_final();
+  return impl().step.finalize(site);
 }
 
 std::vector<at::Tensor> Plugin::master_params() {
-  return impl().engine.master_params();
+  Impl& self = impl();
+  const Scope trained = self.swaps.suspend();
+  if (self.hooks.has_prompt_hook()) self.deliver();
+  return self.engine.master_params();
 }
 
 StepResult Plugin::step(const CallSite& site) {
-  Impl& self = impl();
-  if (self.store.last_micro_batch()) return self.step(site);
-  detail::check_world(self.world);
-  self.store.next_micro_batch();
-  return self.engine.accumulating(steps() + 1);
+  return impl().step.step(site);
 }
 
 void Plugin::end_accumulation() {
-  impl().store.end_accumulation();
+  impl().step.end_accumulation();
 }
 
 StepResult Plugin::flush(const CallSite& site) {
-  impl().store.check_flush();
-  end_accumulation();
-  return step(site);
+  return impl().step.flush(site);
 }
 
 void Plugin::synchronize() {
-  impl().synchronize();
+  impl().hooks.share_options();
+  impl().step.synchronize();
 }
 
 torch::optim::Optimizer& Plugin::as_optimizer() {
   Impl& self = impl();
   if (!stand_in_) {
-    auto stand_in = std::make_unique<detail::StandIn>(optimizers(), [this] { step(); });
-    self.stand_in = stand_in.get();
+    auto stand_in = std::make_unique<detail::StandIn>(
+        optimizers(), [this] { step(); }, [this] { impl_ ? synchronize() : void(); });
+    self.hooks.stand_in = stand_in.get();
     stand_in_ = std::move(stand_in);
   }
   return *stand_in_;
 }
 
 void Plugin::join(const CallSite& site) {
-  impl().replica.join(site);
+  Impl& self = impl();
+  const Scope trained = self.swaps.suspend();
+  self.world.join(site);
+  self.step.rest("the end of join()", site);
+  self.replicas->compare("the end of join()", self.steps(), site);
 }
 
 bool Plugin::stop_requested() const {
-  return !impl().store.accumulating() && world().stop_requested();
+  return !impl().step.accumulating() && world().stop_requested();
 }
 
 std::int64_t Plugin::steps() const {
-  return impl().replica.steps();
+  return impl().steps();
 }
 
 std::int64_t Plugin::updates() {
-  synchronize();
-  return impl().engine.updates();
+  impl().deliver();
+  return impl().step.progress().updates;
 }
 
 double Plugin::loss_scale() const {
@@ -263,14 +201,47 @@ std::vector<std::pair<std::string, at::Tensor>> Plugin::named_parameters() const
 }
 
 at::Tensor Plugin::grad_norms() {
+  detail::require(impl().step.has_final_gradients(),
+                  "the gradients are not final; call finalize_gradients() first, or use an "
+                  "on_gradients hook");
   return impl().engine.grad_norms();
 }
 
+std::filesystem::path Plugin::save(const std::filesystem::path& root, const SaveOptions& options,
+                                   const CallSite& site) {
+  return impl().checkpointer.save(root, options, site);
+}
+
+void Plugin::load(const std::filesystem::path& path, const CallSite& site) {
+  impl().checkpointer.load(path, site);
+}
+
+std::optional<std::filesystem::path> Plugin::resume(const std::filesystem::path& root,
+                                                    const CallSite& site) {
+  return impl().checkpointer.resume(root, site);
+}
+
+StateDict Plugin::weights(const CallSite& site) {
+  return impl().checkpointer.weights(site);
+}
+
+void Plugin::export_weights(const std::filesystem::path& file, const CallSite& site) {
+  impl().checkpointer.export_weights(file, site);
+}
+
+void Plugin::load_weights(const std::filesystem::path& path, const CallSite& site) {
+  impl().checkpointer.load_weights(path, site);
+}
+
 void Plugin::detach(const CallSite& site) {
-  detail::require(!impl().in_hook(), "detach() was called from a hook; call it between steps");
-  synchronize();
-  impl().replica.compare("detach()", site);
-  impl().engine.detach();
+  Impl& self = impl();
+  detail::require(!self.step.host_code().running() && !self.hooks.before_forward.running() &&
+                      !self.hooks.after_forward.running(),
+                  "detach() was called from a hook; call it between steps");
+  const Scope at_rest = self.rest("detach()", site);
+  self.replicas->compare("detach()", self.steps(), site);
+  self.step.abandon();
+  self.engine.detach(*self.replicas);
   impl_.reset();
 }
 

@@ -1,6 +1,9 @@
 #include <ATen/ops/tensor.h>
-#include <lockstep/kernels/detail/text.h>
+#include <lockstep/core/detail/text.h>
+#include <lockstep/samplers/detail/order.h>
 #include <lockstep/samplers/distributed_sampler.h>
+
+#include <sstream>
 
 #include "plugin_impl.h"
 
@@ -37,51 +40,42 @@ HookHandle add_hook(detail::HookList<Hook>& list, Hook hook) {
 }  // namespace
 
 HookHandle Plugin::before_forward(std::function<void()> hook) {
-  return add_hook(impl().before_forward, std::move(hook));
+  return add_hook(impl().hooks.before_forward, std::move(hook));
 }
 
 HookHandle Plugin::after_forward(std::function<void()> hook) {
-  return add_hook(impl().after_forward, std::move(hook));
+  return add_hook(impl().hooks.after_forward, std::move(hook));
 }
 
 HookHandle Plugin::before_step(std::function<void()> hook) {
-  return add_hook(impl().before_step, std::move(hook));
+  return add_hook(impl().hooks.before_step, std::move(hook));
 }
 
 HookHandle Plugin::on_gradients(std::function<void()> hook) {
-  return add_hook(impl().on_gradients, std::move(hook));
+  return add_hook(impl().hooks.on_gradients, std::move(hook));
 }
 
 HookHandle Plugin::on_update(std::function<void(const StepResult&)> hook, Timing timing) {
   // On a GPU it would otherwise hear of a step from before it was added.
-  synchronize();
-  return add_hook(impl().on_update, Impl::ResultHook{std::move(hook), timing});
+  impl().deliver();
+  return add_hook(impl().hooks.on_update, detail::HostHooks::ResultHook{std::move(hook), timing});
 }
 
 HookHandle Plugin::on_overflow(std::function<void(const StepResult&)> hook, Timing timing) {
-  synchronize();
-  return add_hook(impl().on_overflow, Impl::ResultHook{std::move(hook), timing});
+  impl().deliver();
+  return add_hook(impl().hooks.on_overflow, detail::HostHooks::ResultHook{std::move(hook), timing});
 }
 
 HookHandle Plugin::on_step(std::function<void(const StepResult&)> hook) {
-  return add_hook(impl().on_step, std::move(hook));
-}
-
-HookHandle Plugin::Impl::add_state(NamedState state) {
-  const std::string& name = state.name;
-  detail::require(!name.empty() && name.find('/') == std::string::npos, "the state name '", name,
-                  "' is empty or has a slash; choose another");
-  detail::require(state.hooks.save && state.hooks.load, "state '", name,
-                  "' needs both a save and a load hook");
-  states.for_each([&](const NamedState& known) {
-    detail::require(known.name != name, "state '", name,
-                    "' was already added; choose another name");
-  });
-  return states.add(std::move(state));
+  return add_hook(impl().hooks.on_step, std::move(hook));
 }
 
 HookHandle Plugin::add_state(const std::string& name, StateHooks hooks) {
-  return impl().add_state({name, std::move(hooks)});
+  return impl().checkpointer.add_state(name, std::move(hooks));
+}
+
+HookHandle Plugin::add_plugin(Plugin& other, const std::string& name) {
+  return impl().checkpointer.add_plugin(name, other);
 }
 
 HookHandle Plugin::add_scheduler(torch::optim::LRScheduler& scheduler, const std::string& name) {
@@ -98,7 +92,12 @@ HookHandle Plugin::add_scheduler(torch::optim::LRScheduler& scheduler, const std
   // The one handle that the host gets must switch both off.
   on_update(
       [&scheduler, state](const StepResult&) {
-        if (state.active()) scheduler.step();
+        if (!state.active()) return;
+        // A scheduler that throws on one rank must not fall a step behind the others.
+        const Scope counted([&, next = SchedulerCount::of(scheduler) + 1] {
+          SchedulerCount::of(scheduler) = next;
+        });
+        scheduler.step();
       },
       Timing::late);
   return state;
@@ -114,7 +113,7 @@ HookHandle Plugin::add_sampler(const samplers::DistributedSampler& sampler,
                   ".world_size = world.size()}");
   // Copies share their position.
   const auto copy = std::make_shared<samplers::DistributedSampler>(sampler);
-  return add_state(
+  const HookHandle state = add_state(
       name,
       {.save =
            [copy] {
@@ -122,6 +121,11 @@ HookHandle Plugin::add_sampler(const samplers::DistributedSampler& sampler,
            },
        .check = [copy](const StateDict& stored) { copy->check_state(stored_position(stored)); },
        .load = [copy](const StateDict& stored) { copy->load_state(stored_position(stored)); }});
+  std::istringstream words(samplers::describe_order(options));
+  for (std::string key, value; std::getline(words >> std::ws, key, '=') >> value;) {
+    impl().hooks.require_shared(state, c10::str(key, " of sampler '", name, "'"), value);
+  }
+  return state;
 }
 
 }  // namespace lockstep

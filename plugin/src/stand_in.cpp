@@ -1,7 +1,7 @@
 #include "stand_in.h"
 
-#include <lockstep/kernels/detail/optimizer_options.h>
-#include <lockstep/kernels/detail/text.h>
+#include <lockstep/core/detail/text.h>
+#include <lockstep/training/detail/optimizers.h>
 
 #include <algorithm>
 
@@ -16,10 +16,11 @@ std::vector<double> option_values(const torch::optim::OptimizerParamGroup& group
 
 }  // namespace
 
-StandIn::StandIn(Optimizers real, std::function<void()> step)
+StandIn::StandIn(Optimizers real, std::function<void()> step, std::function<void()> rest)
     : Optimizer(std::vector<torch::optim::OptimizerParamGroup>(), real[0].get().defaults().clone()),
       real_(std::move(real)),
-      step_(std::move(step)) {
+      step_(std::move(step)),
+      rest_(std::move(rest)) {
   synchronize();
 }
 
@@ -72,12 +73,14 @@ torch::optim::Optimizer& StandIn::only_real() const {
 }
 
 void StandIn::save(torch::serialize::OutputArchive& archive) const {
+  rest_();
   // The file must have the options that the trainer set here since the last step.
   const_cast<StandIn*>(this)->synchronize();
   only_real().save(archive);
 }
 
 void StandIn::load(torch::serialize::InputArchive& archive) {
+  rest_();
   synchronize();
   only_real().load(archive);
   synchronize();

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <lockstep/kernels/training.h>
+#include <lockstep/core/models.h>
 
 #include <functional>
 #include <vector>
@@ -13,7 +13,8 @@ namespace lockstep::detail {
 /// options or add groups on either side, and synchronize() carries that over to the other.
 class StandIn : public torch::optim::Optimizer {
  public:
-  StandIn(Optimizers real, std::function<void()> step);
+  /// `rest` runs the last step's hooks, which may change what is saved or loaded.
+  StandIn(Optimizers real, std::function<void()> step, std::function<void()> rest);
 
   void synchronize();
 
@@ -33,6 +34,7 @@ class StandIn : public torch::optim::Optimizer {
 
   Optimizers real_;
   std::function<void()> step_;
+  std::function<void()> rest_;
   std::vector<Pairing> pairings_;
 };
 

@@ -2,8 +2,8 @@
 
 // Collective helpers for checkpoints, whose files only rank 0 sees.
 
+#include <lockstep/core/state_dict.h>
 #include <lockstep/ddp/world.h>
-#include <lockstep/kernels/state_dict.h>
 
 namespace lockstep::detail {
 

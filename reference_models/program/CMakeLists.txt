@@ -1,5 +1,4 @@
 find_package(CLI11 2.1 REQUIRED)
-find_package(nlohmann_json 3.9 REQUIRED)
 foreach(library sndfile soxr)
   find_library(LOCKSTEP_${library}_LIBRARY ${library} REQUIRED)
   find_path(LOCKSTEP_${library}_INCLUDE_DIR ${library}.h REQUIRED)

@@ -1,6 +1,6 @@
 #include "arguments.h"
 
-#include <lockstep/kernels/error.h>
+#include <lockstep/core/error.h>
 
 #include <CLI/CLI.hpp>
 #include <charconv>

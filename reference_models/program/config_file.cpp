@@ -1,7 +1,7 @@
 #include "config_file.h"
 
 #include <c10/util/StringUtil.h>
-#include <lockstep/kernels/error.h>
+#include <lockstep/core/error.h>
 
 #include <algorithm>
 #include <nlohmann/json.hpp>

@@ -1,6 +1,6 @@
 #include "settings.h"
 
-#include <lockstep/kernels/error.h>
+#include <lockstep/core/error.h>
 
 #include <algorithm>
 #include <nlohmann/json.hpp>
@@ -77,6 +77,8 @@ enum SettingTrait : uint8_t {
   kPreset = 4,
   kFloWaveNet = 8,
   kWaveGlow = 16,
+  /// Ranks may differ in it.
+  kOwn = 32,
 };
 
 struct Setting {
@@ -106,13 +108,13 @@ std::vector<Setting> setting_table(Settings& s) {
   // clang-format off
   return {
       {"Data", "data", PathField{&s.data},
-       "A folder, an LJSpeech tree or a file list [a generated corpus]", kFree},
+       "A folder, an LJSpeech tree or a file list [a generated corpus]", kFree | kOwn},
       {"Data", "held-out", IntegerField{&s.held_out, -1, 100'000},
        "Clips kept for validation; -1 is one in 16, at most 64"},
       {"Data", "frames", IntegerField{&s.frames, 1, 8192},
        "Frames of 256 samples in an example", kPreset},
       {"Data", "workers", IntegerField{&s.workers, 0, 256},
-       "Loader threads on each rank", kFree | kTrainOnly},
+       "Loader threads on each rank", kFree | kTrainOnly | kOwn},
 
       {"Model", "model", ChoiceField{&s.model, {"flowavenet", "waveglow"}}, "The vocoder"},
       {"Model", "preset", ChoiceField{&s.preset, {"tiny", "small", "paper"}}, "Its size"},
@@ -154,12 +156,12 @@ std::vector<Setting> setting_table(Settings& s) {
       {"Precision", "shard-optimizer", FlagField{&s.shard_optimizer},
        "Keep 1/N of the masters and moments on each rank", kFree | kTrainOnly},
       {"Precision", "capture", FlagField{&s.capture},
-       "Replay forward and backward as a CUDA graph", kFree | kTrainOnly},
+       "Replay forward and backward as a CUDA graph", kFree | kTrainOnly | kOwn},
 
       {"Output", "save-every", period(s.save_every),
        "Steps between checkpoints; 0 for only at the end", kFree | kTrainOnly},
       {"Output", "keep", IntegerField{&s.keep, 1, 1'000'000},
-       "Checkpoints kept, beside the best", kFree | kTrainOnly},
+       "Checkpoints kept, beside the best", kFree | kTrainOnly | kOwn},
       {"Output", "validate-every", period(s.validate_every),
        "Steps between validations; 0 for only at the end", kFree | kTrainOnly},
       {"Output", "validation-frames", IntegerField{&s.validation_frames, 4, 65536},
@@ -167,7 +169,7 @@ std::vector<Setting> setting_table(Settings& s) {
       {"Output", "sample-every", period(s.sample_every),
        "Steps between audio samples; 0 for only at the end", kFree | kTrainOnly},
       {"Output", "temperature", RealField{&s.temperature, 0, 10},
-       "Of those samples", kFree | kPreset | kTrainOnly},
+       "Of those samples", kFree | kPreset | kTrainOnly | kOwn},
   };
   // clang-format on
 }
@@ -244,6 +246,15 @@ Settings resume_settings(const OptionValues& stored, const OptionValues& given) 
     }
   }
   return settings;
+}
+
+std::vector<std::string> shared_options(Settings settings) {
+  std::vector<std::string> options;
+  for (const Setting& setting : setting_table(settings)) {
+    if ((setting.traits & kOwn) != 0) continue;
+    options.push_back(c10::str("--", setting.name, ' ', option_text(setting.value())));
+  }
+  return options;
 }
 
 std::string to_config(const Settings& settings) {

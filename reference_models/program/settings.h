@@ -54,6 +54,9 @@ Settings resolve_settings(const OptionValues& given);
 /// make it another run.
 Settings resume_settings(const OptionValues& stored, const OptionValues& given);
 
+/// Those that all ranks must share, each as "--seed 3".
+std::vector<std::string> shared_options(Settings settings);
+
 /// A config file with every setting.
 std::string to_config(const Settings& settings);
 

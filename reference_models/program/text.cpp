@@ -1,8 +1,8 @@
 #include "text.h"
 
-#include <fcntl.h>
 #include <iconv.h>
-#include <lockstep/kernels/error.h>
+#include <lockstep/core/detail/files.h>
+#include <lockstep/core/error.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -68,16 +68,14 @@ std::string read_text(const fs::path& path, const std::string& what, uintmax_t m
 }
 
 void write_file(const fs::path& path, std::string_view bytes) {
-  const std::string partial = path.string() + ".partial";
-  std::ofstream file(partial, std::ios::binary);
-  file << bytes;
-  file.close();
-  if (!file) throw Error("cannot write " + path.string() + ": " + std::strerror(errno));
-  if (const int written = ::open(partial.c_str(), O_RDONLY | O_CLOEXEC); written >= 0) {
-    ::fsync(written);
-    ::close(written);
-  }
-  fs::rename(partial, path);
+  detail::naming_file<Error>("write", path, [&] {
+    const detail::FileReplacement replacement(path);
+    std::ofstream file(replacement.draft(), std::ios::binary);
+    file << bytes;
+    file.close();
+    if (!file) detail::throw_errno(errno);
+    replacement.commit();
+  });
 }
 
 bool prepare_folder(const fs::path& folder) {

@@ -1,6 +1,6 @@
 #include "weights.h"
 
-#include <lockstep/kernels/error.h>
+#include <lockstep/core/error.h>
 
 namespace lockstep::vocoder {
 namespace {

@@ -1,4 +1,4 @@
-#include <lockstep/kernels/error.h>
+#include <lockstep/core/error.h>
 #include <lockstep/reference_models/features.h>
 
 #include <algorithm>

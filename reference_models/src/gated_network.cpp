@@ -266,7 +266,8 @@ GatedNetwork::~GatedNetwork() = default;
 
 at::Tensor GatedNetwork::operator()(const at::Tensor& x, const at::Tensor& condition) const {
   const auto parameters = plan_->weights.parameters(x.device(), condition.scalar_type());
-  return Network::apply(plan_, x.contiguous(), condition, at::TensorList(parameters), at::GradMode::is_enabled());
+  return Network::apply(plan_, x.contiguous(), condition, at::TensorList(parameters),
+                        at::GradMode::is_enabled());
 }
 
 }  // namespace lockstep::reference_models::detail

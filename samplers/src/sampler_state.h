@@ -1,7 +1,7 @@
 // A position as text: "key=value" words that start with the options which decide the order.
 #pragma once
 
-#include <lockstep/samplers/sampler_options.h>
+#include <lockstep/samplers/detail/order.h>
 
 #include <cstdint>
 #include <string>
@@ -12,9 +12,6 @@ struct Position {
   int64_t epoch = 0;
   int64_t batch = 0;
 };
-
-/// The words for the options. Rank and world size are not among them.
-std::string describe_order(const SamplerOptions& options);
 
 std::string format_state(const std::string& order, Position position);
 

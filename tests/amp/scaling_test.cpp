@@ -102,29 +102,30 @@ TEST(Scaler, EndlessOverflowsStopWithTheCause) {
 TEST(Scaler, ALateVerdictTakesTheStepCountBack) {
   Net net(1);
   optim::Adam optimizer(net.parameters());
-  detail::ParameterSet parameters({{"", net}}, {optimizer});
+  detail::Parameters parameters({{"", net}}, {optimizer});
   amp::detail::Config config({}, parameters, false);
-  detail::GradientStore store(parameters, config.store_options(1));
-  amp::detail::Engine engine(config, parameters, store, {});
+  config.deferred = true;
+  detail::Workspace work(parameters, config.step_options());
+  detail::Peers alone(work);
+  amp::detail::Engine engine(config, work);
+  detail::Step step(work, alone, engine);
   const auto count = [&](const optim::Adam& of) {
     const auto& state = of.state().at(net.weights[0].unsafeGetTensorImpl());
     return dynamic_cast<const optim::AdamParamState&>(*state).step();
   };
-  std::int64_t number = 0;
   for (const double factor : {1.0, 1.0, double{NAN}}) {
-    engine.settle();
-    store.backward(engine.pass(net.weights[0].sum() * factor, {}, {}), nullptr);
-    engine.step(1, ++number);
-    store.clear();
+    step.backward({net.weights[0].sum() * factor}, {});
+    step.step({});
   }
+  EXPECT_EQ(count(optimizer), 3);
   std::stringstream file;
   torch::save(optimizer, file);
   optim::Adam loaded(net.parameters());
   torch::load(loaded, file);
   EXPECT_EQ(count(loaded), 2);
-  engine.settle();
+  step.synchronize();
   EXPECT_EQ(count(optimizer), 2);
-  EXPECT_EQ(engine.updates(), 2);
+  EXPECT_EQ(step.progress().updates, 2);
 }
 
 TEST(Clipping, SeesTheTrueGradientUnderALossScale) {

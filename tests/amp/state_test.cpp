@@ -52,6 +52,15 @@ TEST(State, ResumesBitForBit) {
   }
 }
 
+TEST(State, IsRefusedInMidStep) {
+  Trainer<optim::Adam> run(kBf16Masters);
+  run.amp.backward(run.amp.forward([&] { return run.net.loss(batch(0, 0)); }));
+  EXPECT_THAT(thrown<UsageError>([&] { run.amp.state_dict(); }),
+              mentions("between a backward and its step"));
+  EXPECT_TRUE(run.amp.step().applied());
+  EXPECT_FALSE(run.amp.state_dict().tensors.empty());
+}
+
 TEST(State, ConvertsBetweenLevels) {
   Trainer<optim::Adam> full({});
   Trainer<optim::Adam> half(kBf16Masters);

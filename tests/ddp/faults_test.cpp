@@ -1,6 +1,7 @@
 // Faults end in an error on every live rank. The deadlines are far below the limits that would
 // otherwise apply, and the harness fails a rank that never answers.
 
+#include <gtest/gtest-spi.h>
 #include <lockstep/ddp/distributed_data_parallel.h>
 #include <torch/optim/sgd.h>
 #include <unistd.h>
@@ -251,6 +252,17 @@ RANKS_TEST(Rendezvous, SizesDiffer, .sizes = {2}) {
               mentions("rank 1 was told that there are 3 ranks"));
 }
 
+RANKS_TEST(Rendezvous, RunsDiffer, .sizes = {2}) {
+  rank.options.run_id = c10::str("job ", 7 + rank.number);
+  EXPECT_THAT(thrown<RendezvousError>([&] { rank.world(); }),
+              mentions("run 'job 8', and rank 0 of 'job 7'", "MASTER_PORT"));
+}
+
+RANKS_TEST(Rendezvous, ARankThatWasStartedByHandHasNoRun) {
+  if (rank.number != 1) rank.options.run_id = "job 7";
+  EXPECT_EQ(rank.world().mean(rank.number), (rank.size - 1) / 2.0);
+}
+
 RANKS_TEST(Rendezvous, StrangersAreIgnored, .sizes = {2}) {
   detail::Link stranger;
   if (rank.number == 1) {
@@ -266,6 +278,13 @@ RANKS_TEST(Rendezvous, StrangersAreIgnored, .sizes = {2}) {
   }
   EXPECT_EQ(rank.world().mean(rank.number), 0.5);
 }
+
+TEST(Harness, ARankThatSkipsDoesNotPass) {
+  EXPECT_NONFATAL_FAILURE(run_on_ranks("skips", {.sizes = {2}}), "rank 1 of 2");
+}
+[[maybe_unused]] const bool kSkipsRegistered = register_body("skips", [](Rank& rank) {
+  if (rank.number == 1) GTEST_SKIP();
+});
 
 TEST(Rendezvous, BadOptions) {
   EXPECT_THAT(thrown<UsageError>([] { World({.rank = 2, .size = 2}); }),

@@ -1,7 +1,7 @@
 // The launches that move values between tensors, against LibTorch's operators.
 
 #include <gmock/gmock.h>
-#include <lockstep/kernels/error.h>
+#include <lockstep/core/error.h>
 
 #include "kernels/engines.h"
 

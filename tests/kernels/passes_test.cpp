@@ -2,8 +2,8 @@
 
 #include <ATen/Version.h>
 #include <gmock/gmock.h>
+#include <lockstep/core/error.h>
 #include <lockstep/kernels/detail/flat_buffer.h>
-#include <lockstep/kernels/error.h>
 #include <torch/cuda.h>
 
 #include <cstdlib>

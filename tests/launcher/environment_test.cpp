@@ -1,6 +1,6 @@
 #include <gmock/gmock.h>
+#include <lockstep/core/error.h>
 #include <lockstep/ddp/world_options.h>
-#include <lockstep/kernels/error.h>
 #include <unistd.h>
 
 #include <sstream>
@@ -85,6 +85,19 @@ TEST(Environment, JobsThatShareAHostGetOtherPorts) {
   EXPECT_NE(port("SLURM_JOB_ID=42"), port(""));
   EXPECT_EQ(port("SLURM_PROCID=0"), port(""));
   EXPECT_EQ(port("MASTER_PORT=1234"), 1234);
+}
+
+TEST(Environment, TheInnermostLauncherNamesTheRun) {
+  const std::string srun = kSrun + "SLURM_STEP_NUM_NODES=1 SLURM_STEP_ID=3 ";
+  const std::string mpirun = srun + kMpirun + "OMPI_COMM_WORLD_LOCAL_SIZE=3 PMIX_NAMESPACE=m ";
+  const std::string torchrun = mpirun + kTorchrun + "TORCHELASTIC_RUN_ID=t ";
+  EXPECT_EQ(options_under(srun).run_id, "41.3");
+  EXPECT_EQ(options_under(mpirun).run_id, "m");
+  EXPECT_EQ(options_under(torchrun).run_id, "t");
+  EXPECT_EQ(options_under(torchrun + "LOCKSTEP_RUN_ID=mine").run_id, "mine");
+  // One run's ranks may then come from several jobs.
+  EXPECT_EQ(options_under(srun + kTorchrun).run_id, "");
+  EXPECT_EQ(options_under(srun + "SLURM_HET_SIZE=2").run_id, "");
 }
 
 TEST(Environment, ReadsDeviceInterfaceAndLimits) {

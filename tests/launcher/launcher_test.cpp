@@ -141,6 +141,15 @@ TEST_F(Launcher, RestartsAllRanksUpToTheLimit) {
   EXPECT_THAT(lines_in(too_few.out), ElementsAre("0", "0", "1", "1"));
 }
 
+TEST_F(Launcher, GivesEachStartItsOwnRunId) {
+  const std::string start = "lockstep-run -n 2 sh -c 'echo $LOCKSTEP_RUN_ID'; ";
+  const auto ids = lines_in(run(start + start).out);
+  ASSERT_EQ(ids.size(), 4);
+  EXPECT_EQ(ids[0], ids[1]);
+  EXPECT_NE(ids[1], ids[2]);
+  EXPECT_EQ(ids[2], ids[3]);
+}
+
 TEST_F(Launcher, ForwardsAStopOnceAndWaitsForTheSave) {
   for (const std::string signal : {"INT", "TERM", "HUP"}) {
     const Transcript result = run("signal=" + signal + R"sh(

@@ -196,6 +196,30 @@ RANKS_TEST(Mistake, BadBackwardCalls, .sizes = {1, 2}) {
   run.steps(2);
 }
 
+RANKS_TEST(Mistake, TheAdviceForAnEmptyBatchWorksInALoopWithoutCounts) {
+  for (const Front front : kFronts) {
+    Run run(rank, front);
+    Net stock;
+    const auto optimizer = make_adam(stock.parameters());
+    for (int step = 0; step < 4; ++step) {
+      const int idle = step % rank.size;
+      if (rank.number != idle) {
+        run.attachment.backward(run.net.loss(batch(rank.number, step)));
+      } else {
+        const at::Tensor loss = run.net.loss(batch(0, 0, 0, 0));
+        run.attachment.backward(step < 2 ? loss : loss.detach(), {.samples = 0});
+      }
+      EXPECT_TRUE(run.attachment.step());
+      optimizer->zero_grad();
+      for (int r = 0; r < rank.size; ++r) {
+        if (r != idle) (stock.loss(batch(r, step)) / (rank.size - 1)).backward();
+      }
+      optimizer->step();
+    }
+    EXPECT_LT(relative_error(joined(run.net.parameters()), joined(stock.parameters())), 1e-6);
+  }
+}
+
 RANKS_TEST(Mistake, CollectiveInsideAnOverlappedBackward, .sizes = {2}) {
   Run run(rank, Front::plugin);
   const at::Tensor loss = during_backward(run.loss(), [&] { rank.world().barrier(); });

@@ -145,9 +145,14 @@ RANKS_TEST(Precision, OverflowOnOneRankSkipsOnAll) {
         const StepResult result = step(1, poison);
         EXPECT_TRUE(result.skipped() && result.overflowed());
       }
+      int compared = 0;
       for (const auto& [name, tensor] : snapshot("after").tensors) {
-        if (name.starts_with("mo")) EXPECT_TRUE(tensor.equal(before.tensors.at(name))) << name;
+        if (!name.starts_with("model/") && !name.starts_with("moments/")) continue;
+        EXPECT_TRUE(tensor.equal(before.tensors.at(name))) << name;
+        ++compared;
       }
+      // For each parameter: its value, two moments and a step count.
+      EXPECT_EQ(compared, rank.number == 0 ? 4 * 6 : 0);
       EXPECT_EQ(plugin.loss_scale(), scale == 1 ? 1 : scale / 4);
       EXPECT_TRUE(step(2, 0).applied());
       EXPECT_EQ(plugin.updates(), 2);

@@ -2,7 +2,7 @@
 // many run for each number of ranks, and LOCKSTEP_TEST_SEED the first seed.
 
 #include <c10/util/env.h>
-#include <lockstep/kernels/detail/hash.h>
+#include <lockstep/core/detail/hash.h>
 
 #include <thread>
 
@@ -32,6 +32,13 @@ struct Program {
     rank_dependent = !dice.one_in(4);
     joins = dice.one_in(5);
     rule = dice.below(3);
+    front = kFronts[dice.below(3)];
+    using Point = Events::Point;
+    failure = dice.one_in(2) ? Point::none : static_cast<Point>(1 + dice.below(5));
+    // What a failed rank has missed, it takes from one that is sound and has not joined.
+    if (failure == Point::optimizer && (joins || front == Front::sharded_plugin))
+      failure = Point::none;
+    shrinks = front != Front::ddp && !(joins && failure == Point::on_update) && dice.one_in(3);
   }
 
   at::Tensor forward(const Turn& t, Dice& dice, at::Tensor x, int depth) const {
@@ -65,6 +72,7 @@ struct Program {
       const at::Tensor x = t.net.layer(0, t.data(first_part + pass, rows));
       const at::Tensor loss = forward(t, dice, x, 0).square().mean();
       const auto samples = counts_samples ? std::optional(rows) : std::nullopt;
+      if (dice.one_in(8)) t.backward(t.net.loss(t.data(0, 0)), {.samples = 0});
       if (dice.one_in(5))
         t.backward(loss, {.samples = samples, .retain_graph = true, .sync = dice.one_in(2)});
       if (!counts_samples && dice.one_in(5)) {
@@ -85,6 +93,10 @@ struct Program {
   }
 
   OptimizerPtr optimizer(const Net& net) const {
+    if (failure == Events::Point::optimizer) {
+      return std::make_unique<Tripped<torch::optim::SGD>>(
+          net.parameters(), torch::optim::SGDOptions(0.1).momentum(0.9));
+    }
     if (rule == 0) return make_adam(net.parameters());
     if (rule == 1) {
       return std::make_unique<torch::optim::AdamW>(
@@ -113,20 +125,27 @@ struct Program {
         .prepare = [this](Net& net, torch::optim::Optimizer&, int step) { freeze(net, step); },
         .work = [this](const Turn& t) { work(t); },
         .steps = 3,
-        .accumulation_steps = dice.one_in(4) ? 2 + dice.below(2) : 1};
+        .accumulation_steps = dice.one_in(4) ? 2 + dice.below(2) : 1,
+        .shrink = shrinks ? 0.96875 : 1};
     if (joins) result.steps_of = [this](int rank) { return Dice{seed, rank, -5}.below(4); };
     return result;
   }
 
-  Variant variant() const {
+  Variant variant(const Rank& rank) const {
     Dice dice{seed, -6};
     constexpr std::array<std::int64_t, 5> kBucketBytes{4, 100, 200, 500, 1 << 20};
-    return {.front = kFronts[dice.below(3)],
+    return {.front = front,
             .strict = dice.one_in(2),
             .inspect = dice.one_in(2),
             .options = {.bucket_bytes = kBucketBytes.at(dice.below(5)),
                         .overlap = !dice.one_in(8),
-                        .checksum_every = 2}};
+                        .checksum_every = 2},
+            .events = {.deferred = dice.one_in(2),
+                       .failure = failure,
+                       .failing_rank = dice.below(rank.size),
+                       .failing_step = dice.below(3),
+                       .saving_step = !joins && dice.one_in(5) ? dice.below(3) : -1,
+                       .folder = rank.folder / std::to_string(seed)}};
   }
 
   int seed;
@@ -135,6 +154,9 @@ struct Program {
   bool counts_samples;
   bool rank_dependent;
   bool joins;
+  Front front;
+  Events::Point failure;
+  bool shrinks;
 };
 
 int setting(const char* name, int fallback) {
@@ -149,7 +171,7 @@ RANKS_TEST(RandomPrograms, EqualTheOracle, .sizes = {2, 3, 4},
   for (int seed = first; seed < first + count; ++seed) {
     SCOPED_TRACE("seed " + std::to_string(seed));
     const Program program(seed);
-    expect_equal_to_oracle(rank.world(), program.scenario(), program.variant());
+    expect_equal_to_oracle(rank.world(), program.scenario(), program.variant(rank));
   }
 }
 

@@ -29,8 +29,9 @@ std::vector<at::Tensor> oracle_gradients(const Scenario& scenario, Net& net,
     const auto any_gradient = [&] { return joined(grads_of(parameters)).any().item<bool>(); };
     const auto backward = [&](const at::Tensor& loss, const BackwardOptions& options) {
       if (!options.samples) return loss.backward({}, options.retain_graph);
+      if (options.samples == 0) return;
       samples = (any_gradient() ? samples.value_or(0) : 0) + static_cast<double>(*options.samples);
-      if (*options.samples > 0) (loss * *options.samples).backward({}, options.retain_graph);
+      (loss * *options.samples).backward({}, options.retain_graph);
     };
     scenario.work({net, optimizer, share % size, size, step, share / size, nullptr, backward});
     if (any_gradient()) divisor += samples.value_or(1);
@@ -62,6 +63,7 @@ Trace run_oracle(const Scenario& scenario, int size) {
       parameters[i].mutable_grad() = gradients[i].defined() ? gradients[i].clone() : at::Tensor();
     }
     optimizer->step();
+    for (const auto& parameter : parameters) parameter.detach().mul_(scenario.shrink);
   }
   trace.change = joined(parameters) - start;
   return trace;
@@ -101,22 +103,37 @@ void compare_with(const Trace& oracle, const World& world, const Scenario& scena
   const at::Tensor start = joined(parameters);
   // Attaching must undo this.
   if (!world.is_main()) parameters[0].detach().add_(1);
+  std::optional<Deferral> deferral;
+  if (variant.events.deferred) deferral.emplace();
   Attachment attachment(variant.front, world, *net, *optimizer, variant.options,
                         scenario.accumulation_steps);
   const auto backward = [&](const at::Tensor& loss, const BackwardOptions& options) {
     attachment.backward(loss, options);
   };
-  for (int step = 0; step < scenario.steps && takes_step(scenario, world.rank(), step); ++step) {
-    if (scenario.prepare) scenario.prepare(*net, *optimizer, step);
+  Disturber disturber(
+      variant.events, world, attachment.plugin(), *optimizer, [&] { return attachment.steps(); },
+      scenario.shrink);
+  const auto take_step = [&](int step) {
+    disturber.before_step(step);
+    const bool updates = !oracle.gradients[step].empty();
     for (int micro = 0; micro < scenario.accumulation_steps; ++micro) {
       scenario.work({*net, *optimizer, world.rank(), world.size(), step, micro, &world, backward});
       const bool last = micro + 1 == scenario.accumulation_steps;
+      if (last && updates) disturber.with_gradients(step);
       if (variant.inspect) EXPECT_EQ(attachment.finalize_gradients(), last);
       if (variant.inspect && last) expect_gradients(*net, *optimizer, oracle.gradients[step], step);
-      EXPECT_EQ(attachment.step(), last && !oracle.gradients[step].empty()) << "at step " << step;
+      EXPECT_EQ(attachment.step(), last && updates) << "at step " << step;
     }
+  };
+  for (int step = 0; step < scenario.steps && takes_step(scenario, world.rank(), step); ++step) {
+    if (scenario.prepare) scenario.prepare(*net, *optimizer, step);
+    // A step that was dropped is taken again.
+    if (!disturber.survives([&] { take_step(step); }) && attachment.steps() == step)
+      take_step(step);
+    ASSERT_EQ(attachment.steps(), step + 1);
   }
-  if (scenario.steps_of) world.join();
+  disturber.survives([&] { attachment.join(); });
+  disturber.expect_reported(!scenario.steps_of);
   EXPECT_LE(relative_error(joined(parameters) - start, oracle.change), 1e-4);
   expect_replicas_equal(world, parameters);
 }
@@ -158,6 +175,14 @@ bool Attachment::step() {
 
 void Attachment::end_accumulation() {
   plugin_ ? plugin_->end_accumulation() : ddp_->end_accumulation();
+}
+
+void Attachment::join() {
+  plugin_ ? plugin_->join() : ddp_->join();
+}
+
+std::int64_t Attachment::steps() const {
+  return plugin_ ? plugin_->steps() : ddp_->steps();
 }
 
 bool Attachment::flush() {

@@ -12,6 +12,7 @@
 #include <string>
 #include <vector>
 
+#include "plugin/events.h"
 #include "support/nets.h"
 #include "support/ranks.h"
 
@@ -37,6 +38,10 @@ class Attachment {
   bool step();
   bool flush();
   void end_accumulation();
+  void join();
+  std::int64_t steps() const;
+  /// Null for the front that has none.
+  Plugin* plugin() { return plugin_ ? &*plugin_ : nullptr; }
 
  private:
   std::optional<Plugin> plugin_;
@@ -76,6 +81,8 @@ struct Scenario {
   std::function<int(int rank)> steps_of{};
   int steps = 5;
   std::int64_t accumulation_steps = 1;
+  /// An on_update hook multiplies the parameters by this, so it is only for a plugin.
+  double shrink = 1;
 };
 
 struct Variant {
@@ -84,6 +91,7 @@ struct Variant {
   /// Finalizes explicitly and compares the gradients, which takes another path than step() alone.
   bool inspect = false;
   ddp::Options options{};
+  Events events{};
 };
 
 void expect_equal_to_oracle(const World& world, const Scenario& scenario, const Variant& variant);

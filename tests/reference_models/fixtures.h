@@ -1,7 +1,7 @@
 #pragma once
 
 #include <gmock/gmock.h>
-#include <lockstep/kernels/error.h>
+#include <lockstep/core/error.h>
 #include <lockstep/reference_models/vocoder.h>
 #include <sndfile.h>
 

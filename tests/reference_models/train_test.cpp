@@ -45,6 +45,26 @@ TEST_F(Train, AnyDivisionOfTheBatchGivesTheOneDeviceResult) {
               Pointwise(DoubleNear(1e-4), train("e", "--batch-size 2", 1)));
 }
 
+TEST_F(Train, RanksWithOtherSettingsOrClipsDoNotTrainTogether) {
+  fs::copy(folder / "clips", folder / "clips0");
+  fs::copy(folder / "clips", folder / "clips1");
+  const auto train = [&](const std::string& options) {
+    put("rank.sh", command("train" + kQuick + "--steps 1 --out run " + options));
+    return Process(folder, "'" LOCKSTEP_RUN "' -n 2 -- sh rank.sh").wait();
+  };
+  const auto expect_refused = [&](const std::string& options, const std::string& cause) {
+    const Outcome outcome = train(options);
+    EXPECT_EQ(outcome.status, 2) << outcome;
+    EXPECT_THAT(outcome.errors, HasSubstr(cause));
+  };
+  expect_refused("--seed $RANK", "rank 0 has --seed 0, but rank 1 has --seed 1");
+  expect_refused("--warmup 1$RANK", "rank 1 has --warmup 11");
+  fs::rename(folder / "clips1/8.wav", folder / "8.wav");
+  expect_refused("--data clips$RANK", "rank 1");
+  fs::rename(folder / "8.wav", folder / "clips1/8.wav");
+  EXPECT_EQ(train("--data clips$RANK --workers $RANK").status, 0);
+}
+
 TEST_F(Train, FollowsTheScheduleAndKeepsTheBestAndTheAverage) {
   // At this rate the loss jumps about, so the best checkpoint is not simply the last.
   put("my.json", R"({"lr": 0.08, "warmup": 2, "lr_decay_every": 3, "lr_decay": 0.9, "steps": 99})");

@@ -2,8 +2,8 @@
 
 #include <ATen/ops/tensor.h>
 #include <gtest/gtest.h>
-#include <lockstep/kernels/detail/hash.h>
-#include <lockstep/kernels/detail/tensors.h>
+#include <lockstep/core/detail/hash.h>
+#include <lockstep/core/detail/tensors.h>
 
 namespace lockstep::test {
 namespace {

@@ -1,7 +1,7 @@
 #pragma once
 
-#include <lockstep/kernels/detail/host_copy.h>
-#include <lockstep/kernels/detail/operator_watch.h>
+#include <lockstep/core/detail/host_copy.h>
+#include <lockstep/core/detail/operator_watch.h>
 
 #include <map>
 #include <string>

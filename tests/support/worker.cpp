@@ -44,7 +44,8 @@ std::string run_job(const std::string& job, int parent) {
       ADD_FAILURE() << "uncaught exception: " << error.what();
     }
     for (int i = 0, shown = 0; i < results.size() && shown < 4; ++i) {
-      if (!results.GetTestPartResult(i).failed()) continue;
+      // A rank cannot skip: the test would pass without having run.
+      if (results.GetTestPartResult(i).passed()) continue;
       failures << results.GetTestPartResult(i) << '\n';
       ++shown;
     }

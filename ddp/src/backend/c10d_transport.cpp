@@ -1,6 +1,6 @@
 #include "backend/c10d_transport.h"
 
-#include <lockstep/kernels/detail/text.h>
+#include <lockstep/core/detail/text.h>
 
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>

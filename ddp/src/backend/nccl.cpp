@@ -1,7 +1,7 @@
 #include <ATen/detail/CUDAHooksInterface.h>
 #include <c10/cuda/CUDAFunctions.h>
 #include <c10/util/env.h>
-#include <lockstep/kernels/detail/text.h>
+#include <lockstep/core/detail/text.h>
 
 #include <algorithm>
 #include <atomic>

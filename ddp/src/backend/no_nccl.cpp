@@ -1,4 +1,4 @@
-#include <lockstep/kernels/detail/text.h>
+#include <lockstep/core/detail/text.h>
 
 #include "backend/backends.h"
 #include "backend/c10d_transport.h"

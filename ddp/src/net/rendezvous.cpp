@@ -96,7 +96,15 @@ class Host {
     int size = 0;
     if (!(words >> greeting >> rank >> size) || greeting != kGreeting) return;
     const std::string who = "rank " + std::to_string(rank);
-    if (size != options_.size) {
+    std::string run;
+    std::getline(words.ignore(), run, '\0');
+    if (!run.empty() && !options_.run_id.empty() && run != options_.run_id) {
+      refuse(
+          who + " is of the run '" + run + "', and rank 0 of '" + options_.run_id +
+              "'; give each run its own MASTER_PORT, or if these are one run, give all its ranks "
+              "the same LOCKSTEP_RUN_ID",
+          {rank});
+    } else if (size != options_.size) {
       refuse(who + " was told that there are " + std::to_string(size) + " ranks, and rank 0 " +
                  std::to_string(options_.size) + "; give all the same WORLD_SIZE",
              {rank});
@@ -172,7 +180,7 @@ Meeting visit_host(const WorldOptions& options, const PortDirectory* directory) 
           port = found;
           link = Link(connect_to(options.address, port, 2s));
           link.send(Message::kHello, std::string(kGreeting) + " " + std::to_string(options.rank) +
-                                         " " + std::to_string(options.size));
+                                         " " + std::to_string(options.size) + " " + options.run_id);
           trouble = "what listens there does not answer as rank 0";
           limit = 2 * options.limits.rendezvous + 3s;
         }

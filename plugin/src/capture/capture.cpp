@@ -7,15 +7,15 @@
 //  3. The recording, which is traced too and must agree.
 //  4. Replays. After every `check_every` of them comes a traced run, which must agree again.
 //
-// A recording holds forward, backward and the launches that gather gradients into the store. The
+// A recording holds forward, backward and the launches that gather the gradients. The
 // round and the step stay eager, so every guard works as before. What varies from call to call is
 // read from the device: the inputs, the loss's factor, and whether gradients are added.
 
 #include <ATen/ops/empty_like.h>
 #include <ATen/ops/zeros.h>
+#include <lockstep/core/detail/hash.h>
+#include <lockstep/core/detail/text.h>
 #include <lockstep/ddp/detail/exchange.h>
-#include <lockstep/kernels/detail/hash.h>
-#include <lockstep/kernels/detail/text.h>
 
 #include <list>
 
@@ -124,11 +124,11 @@ std::uint64_t Capture::Impl::fingerprint() const {
   };
   for (const auto& entry : host.parameters.parameters()) add(entry.tensor);
   for (const auto& entry : host.parameters.buffers()) add(entry.tensor);
-  for (const at::Tensor& buffer : host.store.buffers()) add(buffer);
+  for (const at::Tensor& buffer : host.work.gradients.buffers()) add(buffer);
   for (const NamedModel& model : host.parameters.models())
     hash.add(model.module.get().is_training());
   for (const auto& module : modules) hash.add(module->is_training());
-  return hash.add(host.store.layout_hash()).add(host.loads).value();
+  return hash.add(host.work.layout.hash()).add(host.checkpointer.loads()).value();
 }
 
 void Capture::Impl::restart() {
@@ -155,8 +155,8 @@ void Capture::Impl::refuse(const std::string& reason) {
 
 /// Null if these inputs are to run eagerly.
 Graph* Capture::Impl::find_graph(const Tensors& inputs) {
-  for (const std::size_t i : host.store.managed()) {
-    if (!refusal.empty() || !host.store.has_host_hook(i)) continue;
+  for (const std::size_t i : host.work.layout.managed()) {
+    if (!refusal.empty() || !host.work.gradients.has_host_hook(i)) continue;
     refuse(c10::str("'", host.parameters[i].name, "' has an autograd hook, which a replay would ",
                     "not call; remove it, or use on_gradients()"));
   }
@@ -190,9 +190,9 @@ Graph* Capture::Impl::find_graph(const Tensors& inputs) {
 
 /// After a traced run whose autograd graph is gone.
 void Capture::Impl::judge(Graph& graph, Observation& seen) {
-  const std::int64_t step = host.replica.steps() + 1;
+  const std::int64_t step = host.steps() + 1;
   std::string reason = seen.trace.obstacle();
-  if (reason.empty()) reason = seen.find_stray_leaf(host.parameters, host.store);
+  if (reason.empty()) reason = seen.find_stray_leaf(host.parameters, host.work.layout);
   if (reason.empty() && graph.trace && !graph.proven) {
     reason = seen.trace.change_since(*graph.trace);
     if (!reason.empty()) reason += kChangeRemedy;
@@ -213,9 +213,9 @@ void Capture::Impl::run_for_recording(Graph& graph) {
   const Tensors outputs = call_body(graph.inputs, seen);
   const c10::AutoGradMode grad_mode(true);
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
-  detail::BackwardPass pass{.loss = outputs[0].sum() * factor};
+  detail::Gradients::Pass pass{.root = outputs[0].sum() * factor};
   if (seen) pass.run = [&](const at::Tensor& root) { seen->run_backward(root, outputs[0]); };
-  graph.reached = host.store.record(pass, overwrite.const_data_ptr<double>());
+  graph.reached = host.work.gradients.record(pass, overwrite.const_data_ptr<double>());
   graph.outputs = detached(outputs);
   const std::string change = seen ? seen->trace.change_since(*graph.trace) : "";
   if (!change.empty()) refuse(change + kChangeRemedy);
@@ -239,19 +239,19 @@ bool Capture::Impl::record(Graph& graph) {
 }
 
 Tensors Capture::Impl::replay(Graph& graph, const BackwardOptions& how, const CallSite& site) {
-  host.share_options();
-  detail::BackwardPass pass = host.engine.pass({}, how, {});
-  pass.replay = [&, scale = pass.scale](double weight, bool overwrites) {
+  host.hooks.share_options();
+  detail::BackwardPass pass{.loss = {}, .options = how};
+  pass.replay = [&](double weight, bool overwrites) {
     factor.fill_(weight);
-    if (scale) factor.copy_(scale(factor));
+    if (host.config.scaled) factor.copy_(host.engine.scale(factor));
     overwrite.fill_(overwrites ? 1 : 0);
     // Opening the round may have moved the slots, for a parameter that some rank has added.
     recorded_state == fingerprint() ? graph.replay() : run_for_recording(graph);
     return graph.reached;
   };
-  host.replica.backward(pass, site);
+  host.step.backward(pass, site);
   ++replays;
-  graph.unchecked.push_back(host.replica.steps() + 1);
+  graph.unchecked.push_back(host.steps() + 1);
   restarts = 0;
   Tensors outputs;
   // The next replay overwrites them, and metrics may be read later than that.
@@ -267,8 +267,8 @@ Tensors Capture::Impl::run(const Tensors& inputs, const BackwardOptions& how,
   Tensors outputs;
   {
     const auto scope = plugin.precision_scope();
-    // Near the limit of overflows, the store looks at each gradient as it comes.
-    if (how.samples != 0 && !host.store.watching()) graph = find_graph(inputs);
+    // Near the limit of overflows, each gradient is looked at as it comes.
+    if (how.samples != 0 && !host.work.gradients.watching) graph = find_graph(inputs);
     if (graph != nullptr) {
       for (std::size_t k = 0; k < inputs.size(); ++k) graph->inputs[k].copy_(inputs[k]);
       if (graph->proven && std::ssize(graph->unchecked) < options.check_every && record(*graph)) {

@@ -26,7 +26,7 @@ void Observation::see(const Operation& operation, bool in_body) {
   auto* accumulator = dynamic_cast<torch::autograd::AccumulateGrad*>(node.get());
   if (accumulator == nullptr) return in_body ? trace.add(operation) : trace.pass_over(operation);
 
-  // What happens to a leaf's gradient is the store's business, and depends on what it holds.
+  // What happens to a leaf's gradient is the plugin's business, and depends on what it holds.
   trace.pass_over(operation);
   leaves_.emplace_back(accumulator->variable.getIntrusivePtr());
   // A node runs on the stream that it was made on, and the default one cannot be recorded.
@@ -38,10 +38,9 @@ void Observation::see(const Operation& operation, bool in_body) {
   }
 }
 
-std::string Observation::find_stray_leaf(const ParameterSet& parameters,
-                                         const GradientStore& store) const {
+std::string Observation::find_stray_leaf(const Parameters& parameters, const Layout& layout) const {
   std::unordered_set<const c10::TensorImpl*> own;
-  for (const std::size_t i : store.managed())
+  for (const std::size_t i : layout.managed())
     own.insert(parameters[i].tensor.unsafeGetTensorImpl());
   for (const auto& weak : leaves_) {
     const auto leaf = weak.lock();

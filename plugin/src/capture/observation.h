@@ -1,6 +1,6 @@
 #pragma once
 
-#include <lockstep/kernels/detail/gradient_store.h>
+#include <lockstep/training/detail/layout.h>
 
 #include "capture/trace.h"
 
@@ -15,9 +15,9 @@ class Observation {
   /// `root` is the body's `loss` with the plugin's factors.
   void run_backward(const at::Tensor& root, const at::Tensor& loss);
 
-  /// Names a tensor outside the store that got a `.grad`, which a replay would not give it. Call it
-  /// once the autograd graph is gone, and with that the leaves which the body made for itself.
-  std::string find_stray_leaf(const ParameterSet& parameters, const GradientStore& store) const;
+  /// Names a tensor outside the layout that got a `.grad`, which a replay would not give it. Call
+  /// it once the autograd graph is gone, and with that the leaves which the body made for itself.
+  std::string find_stray_leaf(const Parameters& parameters, const Layout& layout) const;
 
   Trace trace;
 

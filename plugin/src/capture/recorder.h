@@ -1,7 +1,7 @@
 #pragma once
 
 #include <c10/core/Device.h>
-#include <lockstep/kernels/scope.h>
+#include <lockstep/core/scope.h>
 
 #include <functional>
 #include <memory>

@@ -1,6 +1,6 @@
 #include <ATen/cuda/CUDAGraph.h>
 #include <c10/cuda/CUDAGuard.h>
-#include <lockstep/kernels/detail/stream_set.h>
+#include <lockstep/core/detail/stream_set.h>
 
 #include "capture/recorder.h"
 

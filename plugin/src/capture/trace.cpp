@@ -1,6 +1,6 @@
 #include "capture/trace.h"
 
-#include <lockstep/kernels/detail/text.h>
+#include <lockstep/core/detail/text.h>
 
 #include <algorithm>
 

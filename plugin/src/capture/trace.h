@@ -1,6 +1,6 @@
 #pragma once
 
-#include <lockstep/kernels/detail/operator_watch.h>
+#include <lockstep/core/detail/operator_watch.h>
 
 #include <string>
 #include <unordered_map>

@@ -1,5 +1,5 @@
 #include <ATen/ops/tensor.h>
-#include <lockstep/kernels/detail/text.h>
+#include <lockstep/core/detail/text.h>
 #include <lockstep/plugin/hooks.h>
 
 #include <cmath>

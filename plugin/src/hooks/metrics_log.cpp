@@ -1,11 +1,11 @@
 #include <ATen/ops/tensor.h>
-#include <lockstep/ddp/detail/exchange.h>
-#include <lockstep/kernels/detail/host_copy.h>
-#include <lockstep/kernels/detail/text.h>
+#include <lockstep/core/detail/host_copy.h>
+#include <lockstep/core/detail/text.h>
 #include <lockstep/plugin/hooks.h>
 
 #include <algorithm>
 #include <cmath>
+#include <nlohmann/json.hpp>
 
 #include "plugin_impl.h"
 
@@ -14,8 +14,11 @@ namespace {
 
 using detail::require;
 
-std::string json_number(double value) {
-  return std::isfinite(value) ? detail::exact(value) : "null";
+/// Whole numbers have no point, and those that are not finite become null.
+nlohmann::ordered_json json_number(double value) {
+  const bool whole = std::abs(value) < 1e15 && value == std::trunc(value);
+  return whole ? nlohmann::ordered_json(static_cast<std::int64_t>(value))
+               : nlohmann::ordered_json(value);
 }
 
 }  // namespace
@@ -45,7 +48,11 @@ MetricsLog::MetricsLog(Plugin& plugin, std::vector<std::string> names,
             "' is taken, or has a quote, backslash or control character; choose another");
     taken.push_back(name);
   }
-  hooks_.add(plugin.on_step([this](const StepResult& result) { end_step(result); }));
+  const HookHandle hook = plugin.on_step([this](const StepResult& result) { end_step(result); });
+  hooks_.add(hook);
+  detail::PluginAccess::impl(plugin).hooks.require_shared(
+      hook, "MetricsLog",
+      c10::str("{", c10::Join(", ", names_), timing == Timing::late ? "}, late" : "}"));
 }
 
 void MetricsLog::record(const std::string& name, const at::Tensor& value, std::int64_t count) {
@@ -64,15 +71,17 @@ void MetricsLog::end_step(const StepResult& result) {
   line->result = result;
   write_finished();
   finished_ = line;
-  if (timing_ == Timing::prompt || !detail::PluginAccess::impl(plugin_).result_is_late) {
+  if (timing_ == Timing::prompt || !detail::PluginAccess::impl(plugin_).step.ended_early()) {
     write_finished();
   }
 }
 
 void MetricsLog::flush(const CallSite& site) {
   // Joined ranks would serve the mean without their values. They refuse this call instead.
-  detail::agree(plugin_.world(), "MetricsLog::flush()", site);
-  write_finished();
+  auto& host = detail::PluginAccess::impl(plugin_);
+  const Scope at_rest = host.rest("MetricsLog::flush()", site);
+  host.step.host_code().run([this] { write_finished(); });
+  host.step.rest("the end of MetricsLog::flush()", site);
 }
 
 void MetricsLog::write_finished() {
@@ -89,14 +98,15 @@ void MetricsLog::write_finished() {
   // One collective for all: the ratio of two means over ranks is the ratio of the sums.
   const at::Tensor means = plugin_.world().mean(at::tensor(numbers, c10::kDouble), 1, "MetricsLog");
   if (!plugin_.world().is_main()) return;
-  std::string line = "{\"step\":" + std::to_string(result.step());
+  nlohmann::ordered_json line{{"step", result.step()}};
   for (std::size_t i = 0; i < names_.size(); ++i) {
     const double* pair = means.const_data_ptr<double>() + 2 * i;
-    line += ",\"" + names_[i] + "\":" + json_number(pair[0] / pair[1]);
+    line[names_[i]] = json_number(pair[0] / pair[1]);
   }
-  sink_(line + ",\"grad_norm\":" + json_number(result.grad_norm()) +
-        ",\"loss_scale\":" + json_number(result.loss_scale()) +
-        ",\"skipped\":" + (result.skipped() ? "true}" : "false}"));
+  line["grad_norm"] = json_number(result.grad_norm());
+  line["loss_scale"] = json_number(result.loss_scale());
+  line["skipped"] = result.skipped();
+  sink_(line.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace));
 }
 
 }  // namespace lockstep::hooks

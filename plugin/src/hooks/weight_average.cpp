@@ -1,6 +1,6 @@
+#include <lockstep/core/detail/tensors.h>
+#include <lockstep/core/detail/text.h>
 #include <lockstep/kernels/detail/passes.h>
-#include <lockstep/kernels/detail/tensors.h>
-#include <lockstep/kernels/detail/text.h>
 #include <lockstep/plugin/hooks.h>
 
 #include "plugin_impl.h"
@@ -22,14 +22,19 @@ WeightAverage::WeightAverage(Plugin& plugin, double decay, const std::string& na
     }
   };
   const auto load = [this](const StateDict& stored) {
-    average_.clear();
+    auto before = std::exchange(average_, {});
     ordered_.clear();
     early_step_ = 0;
     for (const auto& [key, tensor] : stored.tensors) {
       average_[key] = tensor.to(plugin_.world().device(), tensor.scalar_type(), false, true);
+      // A swap that is under way holds the old tensor.
+      if (before.contains(key)) before[key].set_data(std::exchange(average_[key], before[key]));
     }
   };
-  hooks_.add(plugin.add_state(name, {[this] { return weights(); }, check, load}));
+  const HookHandle state = plugin.add_state(name, {[this] { return weights(); }, check, load});
+  hooks_.add(state);
+  detail::PluginAccess::impl(plugin).hooks.require_shared(state, "decay of '" + name + "'",
+                                                          detail::exact(decay));
   hooks_.add(plugin.on_update(
       [this](const StepResult& result) {
         if (std::exchange(early_step_, 0) != result.step()) update(nullptr);
@@ -37,12 +42,11 @@ WeightAverage::WeightAverage(Plugin& plugin, double decay, const std::string& na
       Timing::late));
   hooks_.add(plugin.on_step([this](const StepResult& result) {
     const auto& host = detail::PluginAccess::impl(plugin_);
-    const double* overflow = host.engine.unsettled_overflow();
     // A prompt hook may yet write to the weights, and the next forward waits for it anyway.
-    if (overflow == nullptr || host.has_prompt_hook()) return;
+    if (!host.step.has_unread_result() || host.hooks.has_prompt_hook()) return;
     // Only the host can decide that an average starts.
     if (ordered_.size() != host.parameters.size()) return plugin_.synchronize();
-    update(overflow);
+    update(host.engine.overflow_flag());
     early_step_ = result.step();
   }));
 }
@@ -83,16 +87,12 @@ void WeightAverage::update(const double* skip) {
 
 Scope WeightAverage::swap_in() {
   plugin_.synchronize();
-  std::vector<std::pair<at::Tensor, at::Tensor>> originals;
+  detail::WeightSwaps::Values values;
   for (const auto& [name, parameter] : plugin_.named_parameters()) {
     const auto found = average_.find(name);
-    if (found == average_.end()) continue;
-    originals.emplace_back(parameter.detach(), parameter.detach().clone());
-    parameter.detach().copy_(found->second);
+    if (found != average_.end()) values.emplace_back(parameter, found->second);
   }
-  return Scope([originals = std::move(originals)] {
-    for (const auto& [parameter, original] : originals) parameter.copy_(original);
-  });
+  return detail::PluginAccess::impl(plugin_).swaps.swap_in(std::move(values));
 }
 
 StateDict WeightAverage::weights() {

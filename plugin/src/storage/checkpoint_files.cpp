@@ -132,7 +132,7 @@ void delete_temporary(const fs::path& folder) {
 }
 
 void delete_checkpoint(const fs::path& folder) {
-  const fs::path temporary = storage::temporary_in(folder.parent_path());
+  const fs::path temporary = detail::temporary_in(folder.parent_path());
   fs::rename(folder, temporary);
   delete_temporary(temporary);
 }
@@ -158,7 +158,7 @@ void clear_interrupted_saves(const fs::path& root) {
   const std::vector<fs::path> entries(fs::directory_iterator{root}, fs::directory_iterator{});
   for (const fs::path& path : entries) {
     const std::string name = path.filename().string();
-    if (name.starts_with(storage::kTemporaryPrefix)) delete_temporary(path);
+    if (name.starts_with(detail::kTemporaryPrefix)) delete_temporary(path);
     if (name.ends_with(kReplacedSuffix) && step_in_name(name)) settle_replacement(path);
   }
 }
@@ -167,7 +167,7 @@ void create_durably(const fs::path& folder) {
   if (fs::exists(folder)) return;
   create_durably(folder.parent_path());
   fs::create_directory(folder);
-  storage::sync_folder(folder.parent_path());
+  detail::sync_path(folder.parent_path());
 }
 
 storage::Digest write_part(const fs::path& path, const StateDict& part) {
@@ -214,7 +214,7 @@ void fill_folder(const fs::path& folder, const StateDict& state, Manifest manife
   File file(folder / kManifestFile, File::Mode::Create);
   file.write(text.data(), text.size());
   file.sync_and_close();
-  storage::sync_folder(folder);
+  detail::sync_path(folder);
 }
 
 // Later steps belong to a future that was abandoned. They neither count nor are deleted until the
@@ -250,7 +250,7 @@ fs::path write_checkpoint(const fs::path& root, int64_t step, const StateDict& s
   naming_file("write", folder, [&] {
     create_durably(fs::absolute(root));
     clear_interrupted_saves(root);
-    const fs::path temporary = storage::temporary_in(root);
+    const fs::path temporary = detail::temporary_in(root);
     const fs::path replaced = folder.string() + std::string(kReplacedSuffix);
     try {
       fs::create_directory(temporary);
@@ -261,7 +261,7 @@ fs::path write_checkpoint(const fs::path& root, int64_t step, const StateDict& s
       delete_temporary(temporary);
       throw;
     }
-    storage::sync_folder(root);
+    detail::sync_path(root);
     if (name_is_taken(replaced)) settle_replacement(replaced);
   });
   if (retention.keep_last > 0) {

@@ -6,8 +6,6 @@
 
 #include <algorithm>
 #include <cerrno>
-#include <random>
-#include <system_error>
 
 #define XXH_INLINE_ALL
 #include <xxhash.h>
@@ -18,11 +16,7 @@ namespace {
 // Small enough to be still in the cache for the second of hashing and copying.
 constexpr size_t kChunkBytes = size_t{1} << 20;
 
-[[noreturn]] void throw_errno(int code) {
-  const bool full = code == ENOSPC || code == EDQUOT || code == EFBIG;
-  throw Fault(std::generic_category().message(code) +
-              (full ? "; make room and try again: earlier files are untouched" : ""));
-}
+using detail::throw_errno;
 
 std::string hexadecimal(uint64_t value) {
   std::string text(16, '0');
@@ -94,22 +88,6 @@ void File::sync_and_close() {
 
 Digest File::digest() const {
   return {position_, hexadecimal(XXH3_64bits_digest(&hash_->state))};
-}
-
-void sync_folder(const std::filesystem::path& folder) {
-  const int descriptor =
-      ::open(folder.empty() ? "." : folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
-  if (descriptor < 0) throw_errno(errno);
-  const int code = ::fsync(descriptor) == 0 ? 0 : errno;
-  ::close(descriptor);
-  // Some network file systems cannot sync a folder, and need not.
-  if (code != 0 && code != EINVAL && code != ENOTSUP) throw_errno(code);
-}
-
-std::filesystem::path temporary_in(const std::filesystem::path& folder) {
-  std::random_device device;
-  const uint64_t high = device();
-  return folder / (std::string(kTemporaryPrefix) + hexadecimal(high << 32 | device()));
 }
 
 }  // namespace lockstep::storage

@@ -1,36 +1,17 @@
 #pragma once
 
-#include <lockstep/kernels/error.h>
+#include <lockstep/core/detail/files.h>
 
 #include <cstdint>
 #include <filesystem>
 #include <memory>
-#include <stdexcept>
 #include <string>
 #include <string_view>
 
 namespace lockstep::storage {
 
-/// The cause of a failure, which `naming_file` completes.
-class Fault : public std::runtime_error {
- public:
-  using std::runtime_error::runtime_error;
-};
-
-/// Runs `work`, and turns what it throws into "cannot VERB PATH: cause".
-template <typename Work>
-auto naming_file(const char* verb, const std::filesystem::path& path, Work&& work) {
-  const auto error = [&](const std::string& cause) {
-    return CheckpointError(std::string("cannot ") + verb + " " + path.string() + ": " + cause);
-  };
-  try {
-    return work();
-  } catch (const Fault& fault) {
-    throw error(fault.what());
-  } catch (const std::filesystem::filesystem_error& fault) {
-    throw error(fault.code().message() + " (" + fault.path1().string() + ")");
-  }
-}
+using Fault = detail::FileFault;
+using detail::naming_file;
 
 struct Digest {
   uint64_t bytes = 0;
@@ -67,13 +48,5 @@ class File {
   uint64_t size_ = 0;
   uint64_t position_ = 0;
 };
-
-/// Makes the folder's entries durable.
-void sync_folder(const std::filesystem::path& folder);
-
-inline constexpr std::string_view kTemporaryPrefix = ".lockstep-partial-";
-
-/// A fresh name in `folder` that starts with kTemporaryPrefix.
-std::filesystem::path temporary_in(const std::filesystem::path& folder);
 
 }  // namespace lockstep::storage

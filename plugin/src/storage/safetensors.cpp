@@ -166,22 +166,10 @@ StateDict read_safetensors(const std::filesystem::path& path) {
 
 void write_safetensors(const std::filesystem::path& path, const StateDict& state) {
   storage::naming_file("write", path, [&] {
-    // Renaming would put a regular file in the place of a link, a device or a pipe.
-    const std::filesystem::path target = std::filesystem::weakly_canonical(path);
-    if (std::filesystem::exists(target) && !std::filesystem::is_regular_file(target)) {
-      throw storage::Fault("it is not a regular file");
-    }
-    const std::filesystem::path temporary = storage::temporary_in(target.parent_path());
-    try {
-      storage::File file(temporary, storage::File::Mode::Create);
-      storage::write_tensors(file, state);
-      std::filesystem::rename(temporary, target);
-    } catch (...) {
-      std::error_code ignored;
-      std::filesystem::remove(temporary, ignored);
-      throw;
-    }
-    storage::sync_folder(target.parent_path());
+    const detail::FileReplacement replacement(path);
+    storage::File file(replacement.draft(), storage::File::Mode::Create);
+    storage::write_tensors(file, state);
+    replacement.commit();
   });
 }
 

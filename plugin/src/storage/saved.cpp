@@ -1,4 +1,4 @@
-#include <lockstep/kernels/detail/prefixes.h>
+#include <lockstep/core/detail/prefixes.h>
 #include <lockstep/plugin/detail/checkpoint_files.h>
 #include <lockstep/plugin/saved.h>
 

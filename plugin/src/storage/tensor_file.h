@@ -1,6 +1,6 @@
 #pragma once
 
-#include <lockstep/kernels/state_dict.h>
+#include <lockstep/core/state_dict.h>
 
 #include "file.h"
 

@@ -1,5 +1,6 @@
 #include "data/audio_file.h"
 
+#include <lockstep/core/detail/files.h>
 #include <lockstep/reference_models/features.h>
 #include <sndfile.h>
 #include <soxr.h>
@@ -147,30 +148,24 @@ bool AudioReader::read(std::vector<float>& samples) {
 }
 
 struct WavWriter::Encoder {
-  fs::path path, partial;
+  fs::path path;
+  detail::FileReplacement replacement{path};
   SoundFile file{nullptr, sf_close};
 };
 
-WavWriter::WavWriter(const fs::path& path)
-    : encoder_(std::make_unique<Encoder>(Encoder{path, path.string() + ".partial"})) {
-  std::error_code error;
-  if (fs::exists(path, error) && !fs::is_regular_file(path, error)) {
-    throw UsageError("cannot write " + path.string() + ": it is not a regular file");
-  }
+WavWriter::WavWriter(const fs::path& path) {
+  detail::naming_file<UsageError>("write", path, [&] { encoder_.reset(new Encoder{path}); });
   SF_INFO info{};
   info.samplerate = kSampleRate;
   info.channels = 1;
   info.format = SF_FORMAT_WAV | SF_FORMAT_PCM_16;
   std::string failure;
-  encoder_->file = open_sound(encoder_->partial, SFM_WRITE, info, failure);
+  encoder_->file = open_sound(encoder_->replacement.draft(), SFM_WRITE, info, failure);
   if (!encoder_->file) throw UsageError("cannot write " + path.string() + ": " + failure);
   sf_command(encoder_->file.get(), SFC_SET_CLIPPING, nullptr, SF_TRUE);
 }
 
-WavWriter::~WavWriter() {
-  std::error_code ignored;
-  fs::remove(encoder_->partial, ignored);
-}
+WavWriter::~WavWriter() = default;
 
 void WavWriter::write(std::span<const float> samples) {
   const auto count = static_cast<sf_count_t>(samples.size());
@@ -184,7 +179,7 @@ void WavWriter::finish() {
   if (const int error = sf_close(encoder_->file.release()); error != 0) {
     throw Error("cannot write " + encoder_->path.string() + ": " + sf_error_number(error));
   }
-  fs::rename(encoder_->partial, encoder_->path);
+  detail::naming_file<Error>("write", encoder_->path, [&] { encoder_->replacement.commit(); });
 }
 
 }  // namespace lockstep::vocoder

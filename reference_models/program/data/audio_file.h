@@ -1,6 +1,6 @@
 #pragma once
 
-#include <lockstep/kernels/error.h>
+#include <lockstep/core/error.h>
 
 #include <memory>
 #include <span>

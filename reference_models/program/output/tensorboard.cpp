@@ -1,6 +1,6 @@
 #include "output/tensorboard.h"
 
-#include <lockstep/kernels/error.h>
+#include <lockstep/core/error.h>
 
 #include <bit>
 #include <chrono>

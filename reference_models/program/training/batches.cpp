@@ -3,6 +3,8 @@
 #include <torch/data/dataloader.h>
 #include <torch/data/datasets/base.h>
 
+#include <sstream>
+
 namespace lockstep::vocoder {
 namespace {
 
@@ -32,9 +34,23 @@ class Crops : public torch::data::datasets::Dataset<Crops, Example> {
   samplers::DistributedSampler sampler_;
 };
 
+/// Collective. All ranks have equally many `facts`, and refuse the first that differs.
+void require_alike(const World& world, const std::vector<std::string>& facts, const char* remedy) {
+  const auto all = world.all_gather(c10::Join("\n", facts));
+  for (std::size_t rank = 1; rank < all.size(); ++rank) {
+    std::istringstream main(all[0]), other(all[rank]);
+    for (std::string a, b; std::getline(main, a) && std::getline(other, b);) {
+      if (a == b) continue;
+      throw UsageError(c10::str("rank 0 has ", a, ", but rank ", rank, " has ", b, "; ", remedy));
+    }
+  }
+}
+
 }  // namespace
 
 std::unique_ptr<Corpus> open_corpus(const World& world, const Settings& settings, Log log) {
+  require_alike(world, shared_options(settings),
+                "start all ranks with the same options, and give each run its own MASTER_PORT");
   const auto section = world.long_section("screening the data");
   const auto sum = [&](const at::Tensor& values) {
     world.all_reduce(values);
@@ -42,8 +58,11 @@ std::unique_ptr<Corpus> open_corpus(const World& world, const Settings& settings
   };
   const CorpusOptions options{
       .data = settings.data, .frames = settings.frames, .held_out = settings.held_out};
-  return std::make_unique<Corpus>(options, settings.shape, std::move(log),
-                                  ScreeningTeam{world.rank(), world.size(), sum});
+  auto corpus = std::make_unique<Corpus>(options, settings.shape, std::move(log),
+                                         ScreeningTeam{world.rank(), world.size(), sum});
+  require_alike(world, {c10::str("clips with the fingerprint ", corpus->fingerprint())},
+                "give every rank the same files under --data");
+  return corpus;
 }
 
 Batches::Batches(const Corpus& corpus, const Settings& settings, int rank, int ranks)

@@ -12,7 +12,8 @@ namespace lockstep::vocoder {
 
 using Examples = std::vector<reference_models::Example>;
 
-/// Collective. Opens the run's data, each rank screening a part of it.
+/// Collective. Opens the run's data, each rank screening a part of it. Throws UsageError on all
+/// ranks unless they have the same settings and clips.
 std::unique_ptr<Corpus> open_corpus(const World& world, const Settings& settings, Log log);
 
 /// An endless series of full global batches, which do not depend on the number of ranks.

@@ -1,6 +1,6 @@
 #include "training/run_log.h"
 
-#include <lockstep/kernels/error.h>
+#include <lockstep/core/error.h>
 #include <unistd.h>
 
 #include <cmath>

@@ -5,8 +5,8 @@
 #include <ATen/record_function.h>
 #include <c10/core/DeviceGuard.h>
 #include <c10/core/GradMode.h>
+#include <lockstep/core/detail/text.h>
 #include <lockstep/kernels/detail/passes.h>
-#include <lockstep/kernels/detail/text.h>
 
 #ifdef LOCKSTEP_FUSED_CUDA
 #include <c10/cuda/CUDAStream.h>

@@ -4,7 +4,7 @@
 
 #include <ATen/core/Tensor.h>
 #include <c10/util/FunctionRef.h>
-#include <lockstep/kernels/scope.h>
+#include <lockstep/core/scope.h>
 
 #include "fused/engine.h"
 

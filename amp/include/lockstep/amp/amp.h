@@ -3,10 +3,10 @@
 #include <lockstep/amp/autocast.h>
 #include <lockstep/amp/options.h>
 #include <lockstep/amp/step_result.h>
-#include <lockstep/kernels/error.h>
-#include <lockstep/kernels/scope.h>
-#include <lockstep/kernels/state_dict.h>
-#include <lockstep/kernels/training.h>
+#include <lockstep/core/error.h>
+#include <lockstep/core/models.h>
+#include <lockstep/core/scope.h>
+#include <lockstep/core/state_dict.h>
 
 #include <cstdint>
 #include <functional>
@@ -85,7 +85,7 @@ class Amp {
   double loss_scale() const;
 
   /// A CPU copy of weights (as fp32), buffers, optimizer state and options, and the scaler.
-  /// Waits for the device. Throws UsageError between the micro-batches of a step.
+  /// Waits for the device. Throws UsageError while a step has gradients that it has not applied.
   StateDict state_dict();
   /// Throws CheckpointError, before changing anything, if `state` does not fit.
   void load_state_dict(const StateDict& state);

@@ -1,42 +1,4 @@
 #pragma once
 
-#include <cstdint>
-#include <memory>
-#include <utility>
-
-namespace lockstep {
-
-namespace amp::detail {
-class Engine;
-struct Outcome;
-}  // namespace amp::detail
-
-/// What one call of step() did. It owns its values, so it may be read at any later time. On a GPU,
-/// members marked "waits" wait for that step's kernels.
-class StepResult {
- public:
-  /// The step's number, from 1. Skipped steps count; micro-batches share their step's number.
-  std::int64_t step() const;
-  /// The call only ended a micro-batch. It then neither applied nor skipped an update.
-  bool accumulating() const;
-  /// The weights were updated. Waits.
-  bool applied() const;
-  /// An update was due and was dropped: for an overflow, for want of any sample, or because the
-  /// replicas had to be aligned at the first step. Waits.
-  bool skipped() const;
-  /// A gradient was infinite or NaN on some rank. Waits.
-  bool overflowed() const;
-  /// The norm of the true gradients before clipping, or 0 if there were none. Waits.
-  double grad_norm() const;
-  /// The loss scale that the step's gradients were computed with. Waits.
-  double loss_scale() const;
-
- private:
-  friend amp::detail::Engine;
-  explicit StepResult(std::shared_ptr<const amp::detail::Outcome> outcome)
-      : outcome_(std::move(outcome)) {}
-
-  std::shared_ptr<const amp::detail::Outcome> outcome_;
-};
-
-}  // namespace lockstep
+// Another path to this header, which released programs use.
+#include <lockstep/training/step_result.h>

@@ -1,8 +1,8 @@
 #pragma once
 
+#include <lockstep/core/models.h>
 #include <lockstep/ddp/options.h>
 #include <lockstep/ddp/world.h>
-#include <lockstep/kernels/training.h>
 
 #include <cstdint>
 #include <memory>

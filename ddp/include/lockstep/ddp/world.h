@@ -1,10 +1,10 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
-#include <lockstep/ddp/call_site.h>
+#include <lockstep/core/call_site.h>
+#include <lockstep/core/scope.h>
 #include <lockstep/ddp/error.h>
 #include <lockstep/ddp/world_options.h>
-#include <lockstep/kernels/scope.h>
 
 #include <cstdint>
 #include <functional>

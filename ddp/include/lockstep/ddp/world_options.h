@@ -42,6 +42,8 @@ struct WorldOptions {
   Limits limits{};
   /// Receives each log line, from any thread. Default: standard error.
   std::function<void(const std::string&)> log{};
+  /// What tells this run from others. Ranks that both have one meet only if it is the same.
+  std::string run_id{};
 
   /// Reads what lockstep-run, torchrun, srun or mpirun put in the environment; with none of them,
   /// one process. Throws UsageError for an incomplete or malformed environment.

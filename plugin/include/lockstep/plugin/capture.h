@@ -1,7 +1,7 @@
 #pragma once
 
-#include <lockstep/ddp/call_site.h>
-#include <lockstep/kernels/training.h>
+#include <lockstep/core/call_site.h>
+#include <lockstep/core/models.h>
 
 #include <cstdint>
 #include <functional>

@@ -41,9 +41,9 @@ class WeightAverage {
   /// Throws UsageError unless 0 <= decay < 1.
   WeightAverage(Plugin& plugin, double decay, const std::string& name = "weight_average");
 
-  /// Puts the average into the model until the scope ends. One rank may do this alone, between
-  /// steps. The masters lose nothing, unless master_params() is called meanwhile. Waits for the
-  /// device.
+  /// Puts the average into the model until the scope ends, or the plugin does. One rank may do this
+  /// alone, between steps; a step inside throws UsageError. Saving, loading, joining and detaching
+  /// work on the trained weights meanwhile. Waits for the device.
   Scope swap_in();
   /// A CPU copy of the average, by parameter name; empty before the first update. Waits for the
   /// device.

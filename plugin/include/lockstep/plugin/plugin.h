@@ -79,6 +79,7 @@ class Plugin {
 
    private:
     Plugin& plugin_;
+    std::weak_ptr<void> alive_;
     int exceptions_ = std::uncaught_exceptions();
     std::optional<amp::Autocast> autocast_;
   };
@@ -146,7 +147,8 @@ class Plugin {
   /// edits would be passed over.
   StepResult flush(const CallSite& site = {});
   /// Waits until the last step's result is known, and runs its on_update or on_overflow hooks if
-  /// they have not run. The next step does this by itself.
+  /// they have not run. The next step does this by itself, as does each call that reads or ends
+  /// the state. What those hooks throw is thrown here, on this rank alone.
   void synchronize();
 
   /// An optimizer for a trainer that knows nothing else: it has the host optimizers' groups, whose
@@ -161,7 +163,7 @@ class Plugin {
 
   /// Steps taken, skipped ones included.
   std::int64_t steps() const;
-  /// Updates applied. Calls synchronize().
+  /// Updates applied. Waits for the last step's result, and runs its hooks.
   std::int64_t updates();
   /// The scale that the next backward uses. Waits for the device.
   double loss_scale() const;
@@ -180,6 +182,11 @@ class Plugin {
   // rank, joined ones too.
   // In a step: before_forward, after_forward, before_step, on_gradients, on_update or on_overflow,
   // on_step.
+  //
+  // If one of the step's hooks, or an optimizer that is not fused, throws on some ranks, the other
+  // hooks still run. All ranks then take a sound rank's weights and options, and throw: the rest a
+  // PeerError, and a joined one nothing. A step that had not yet updated is dropped, and does not
+  // count. What a hook throws between collective calls waits for the plugin's next one.
 
   /// Around each precision scope, on the rank that opens it, so they make no collective call.
   HookHandle before_forward(std::function<void()> hook);
@@ -204,7 +211,8 @@ class Plugin {
   /// outlives the hook.
   HookHandle add_scheduler(torch::optim::LRScheduler& scheduler,
                            const std::string& name = "scheduler");
-  /// Checkpoints the position of `sampler`. Throws UsageError if it is made for another rank.
+  /// Checkpoints the position of `sampler`. Throws UsageError if it is made for another rank. Does
+  /// not communicate: the next step throws DivergenceError if ranks' samplers differ in an option.
   HookHandle add_sampler(const samplers::DistributedSampler& sampler,
                          const std::string& name = "sampler");
   /// Saves and loads all of `other` with this plugin, so that a GAN's two halves are always of one
@@ -215,7 +223,8 @@ class Plugin {
   // CheckpointError on all ranks.
 
   /// Collective, between steps. Publishes a checkpoint under `root` atomically; returns its path.
-  /// Throws DivergenceError if the replicas differ.
+  /// Throws UsageError while any rank has gradients that a step has yet to apply, and
+  /// DivergenceError if the replicas differ. Inside swap_in() it stores the trained weights.
   std::filesystem::path save(const std::filesystem::path& root, const SaveOptions& options = {},
                              const CallSite& site = {});
   /// Collective. Loads one checkpoint, or the newest under a root. It may come from any number of
@@ -228,7 +237,7 @@ class Plugin {
 
   /// A CPU copy of the parameters, with the masters' precision, and of the buffers. Every rank may
   /// always call it. One rank may do so alone unless the masters are sharded; it is then
-  /// collective.
+  /// collective. Inside swap_in() it gives the average.
   StateDict weights(const CallSite& site = {});
   /// Writes weights() as safetensors, atomically, under the same rule. Each rank that calls it
   /// writes, or only rank 0 when the masters are sharded.

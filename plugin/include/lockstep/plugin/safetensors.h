@@ -1,7 +1,7 @@
 #pragma once
 
-#include <lockstep/kernels/error.h>
-#include <lockstep/kernels/state_dict.h>
+#include <lockstep/core/error.h>
+#include <lockstep/core/state_dict.h>
 
 #include <filesystem>
 

@@ -2,8 +2,8 @@
 
 // Reads what Plugin::save wrote, with no World and no Plugin: for inference and for tools.
 
-#include <lockstep/kernels/error.h>
-#include <lockstep/kernels/state_dict.h>
+#include <lockstep/core/error.h>
+#include <lockstep/core/state_dict.h>
 
 #include <filesystem>
 #include <optional>

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <lockstep/kernels/error.h>
+#include <lockstep/core/error.h>
 #include <lockstep/samplers/random_stream.h>
 #include <lockstep/samplers/sampler_options.h>
 #include <torch/data/dataloader_options.h>

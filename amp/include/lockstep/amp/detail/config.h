@@ -1,7 +1,7 @@
 #pragma once
 
 #include <lockstep/amp/options.h>
-#include <lockstep/kernels/detail/gradient_store.h>
+#include <lockstep/training/detail/workspace.h>
 
 #include <optional>
 #include <string>
@@ -9,18 +9,18 @@
 
 namespace lockstep::amp::detail {
 
-using lockstep::detail::GradientStore;
 using lockstep::detail::NamedTensor;
-using lockstep::detail::ParameterSet;
+using lockstep::detail::Parameters;
 
 /// Options that have been checked, with their defaults filled in.
 struct Config {
   /// Throws UsageError with the valid choices. Changes nothing.
-  Config(const Options& given, const ParameterSet& parameters, bool sharded);
+  Config(const Options& given, const Parameters& parameters, bool sharded);
 
   /// Whether an fp32 parameter or buffer becomes half.
   bool casts(const NamedTensor& entry, bool is_buffer) const;
-  lockstep::detail::StoreOptions store_options(int ranks) const;
+  /// Those of one process.
+  lockstep::detail::StepOptions step_options() const;
   /// "name = value" lines, for comparing ranks.
   std::vector<std::string> describe() const;
 
@@ -32,7 +32,7 @@ struct Config {
   bool masters = false;
   LossScale scale;
   bool scaled = false;
-  /// Whether a step's result is awaited only in the next step. Tests turn this on for the CPU.
+  /// Tests turn this on for the CPU.
   bool deferred = false;
 };
 

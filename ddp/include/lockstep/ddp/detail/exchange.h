@@ -4,7 +4,7 @@
 // in windows of bounded size.
 
 #include <lockstep/ddp/world.h>
-#include <lockstep/kernels/detail/tensors.h>
+#include <lockstep/training/detail/layout.h>
 
 #include <vector>
 
@@ -13,12 +13,11 @@ namespace lockstep::detail {
 /// Overwrites each tensor with the root's. Bumps no version counter.
 void broadcast_tensors(const World& world, const std::vector<at::Tensor>& tensors, int root);
 
-/// `pieces[r]` lists memory on the world's device whose values rank r holds. Fills
-/// in the other ranks' pieces.
-void exchange_pieces(const World& world, const std::vector<ByteRuns>& pieces);
-
-/// A header and nothing else, for a call that the plugin makes.
-void agree(const World& world, const std::string& what, const CallSite& site);
+/// Fills in the other shards' parts of `wholes`, which are dense, on the world's device, and laid
+/// out like those parameters.
+void exchange_shards(const World& world, const Layout& layout,
+                     const std::vector<std::size_t>& indices,
+                     const std::vector<at::Tensor>& wholes);
 
 /// Collective. If `problem` is set on any rank, the lowest such rank's.
 std::optional<std::string> first_problem(const World& world, const std::string& what,

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <lockstep/kernels/detail/host_copy.h>
+#include <lockstep/core/detail/host_copy.h>
 #include <lockstep/kernels/detail/passes.h>
 
 #include <cstdint>

@@ -2,8 +2,8 @@
 // under a root. Failures are CheckpointErrors that name the file and the cause.
 #pragma once
 
-#include <lockstep/kernels/error.h>
-#include <lockstep/kernels/state_dict.h>
+#include <lockstep/core/error.h>
+#include <lockstep/core/state_dict.h>
 
 #include <cstdint>
 #include <filesystem>

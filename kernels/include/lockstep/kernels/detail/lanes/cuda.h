@@ -4,8 +4,8 @@
 
 #include <cuda_fp16.h>
 #include <cuda_runtime_api.h>
+#include <lockstep/core/error.h>
 #include <lockstep/kernels/detail/lanes/formats.h>
-#include <lockstep/kernels/error.h>
 
 #include <string>
 

@@ -1,0 +1,81 @@
+#pragma once
+
+#include <lockstep/amp/detail/config.h>
+#include <lockstep/core/state_dict.h>
+#include <lockstep/training/detail/peers.h>
+
+#include <functional>
+#include <vector>
+
+namespace lockstep::amp::detail {
+
+using lockstep::detail::Gradients;
+using lockstep::detail::Indices;
+using lockstep::detail::Layout;
+using lockstep::detail::Peers;
+using lockstep::detail::Workspace;
+
+/// The half weights, and the masters of this rank's parts of them.
+class Weights {
+ public:
+  Weights(const Config& config, Workspace& work);
+  /// Widens what was cast, without communicating.
+  ~Weights();
+  Weights(const Weights&) = delete;
+  Weights& operator=(const Weights&) = delete;
+
+  void cast();
+  /// Takes in new parameters and writes to exposed masters, and notices a torch::load.
+  void refresh();
+
+  bool was_cast(std::size_t index) const { return entries_[index].cast; }
+  /// Of this rank's part, 1-D; undefined when the parameter has none.
+  const at::Tensor& master(std::size_t index) const { return entries_[index].master; }
+  /// The same for the kernels. Throws UsageError if the parameter has been resized since.
+  float* master_data(std::size_t index) const;
+  Indices with_masters() const;
+  /// The master with the parameter's shape, for the host.
+  const at::Tensor& expose(std::size_t index);
+
+  /// Takes the weights for the masters wherever the host has written to them.
+  void take_writes(const Indices& indices);
+  /// Rounds the masters into the weights.
+  void publish(const Indices& indices);
+
+  /// Passes `use` each whole tensor, with its parameter's shape, given this rank's `part` of it.
+  void gather(Peers& peers, const Indices& indices,
+              const std::function<at::Tensor(std::size_t)>& part,
+              const std::function<void(std::size_t, const at::Tensor&)>& use) const;
+  /// This rank's part of a tensor with the parameter's shape.
+  at::Tensor part_of(std::size_t index, const at::Tensor& whole, c10::ScalarType dtype) const;
+
+  StateDict read(Peers& peers, bool keep) const;
+  void check(const StateDict& weights) const;
+  void load(const StateDict& weights);
+  /// Gives the parameters their masters' values, as fp32.
+  void restore(Peers& peers);
+
+ private:
+  struct Entry {
+    bool cast = false;
+    at::Tensor master;
+    at::Tensor exposed;
+    std::int64_t exposed_version = 0;
+    const void* data = nullptr;
+  };
+
+  void adopt(bool casts);
+  void check_storage(std::size_t index);
+  at::Tensor own_weight(std::size_t index) const;
+  void* own_data(std::size_t index) const;
+  at::Tensor precise(std::size_t index) const;
+
+  const Config& config_;
+  Workspace& work_;
+  const Parameters& parameters_;
+  const Layout& layout_;
+  std::vector<Entry> entries_;
+  std::vector<at::Tensor> cast_buffers_;
+};
+
+}  // namespace lockstep::amp::detail

@@ -1,0 +1,4 @@
+lockstep_add_module(core
+  src/files.cpp src/hash.cpp src/host_copy.cpp src/models.cpp src/operator_watch.cpp)
+target_include_directories(lockstep_core SYSTEM PRIVATE ${LOCKSTEP_HEADER_LIBRARIES})
+set_source_files_properties(src/files.cpp src/hash.cpp PROPERTIES SKIP_PRECOMPILE_HEADERS ON)

@@ -1,0 +1,62 @@
+#pragma once
+
+// Writing so that a crash leaves the old file or the new one.
+
+#include <lockstep/core/error.h>
+
+#include <filesystem>
+#include <string>
+#include <string_view>
+
+namespace lockstep::detail {
+
+/// The cause of a failure, which naming_file() completes.
+class FileFault : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
+[[noreturn]] void throw_errno(int code);
+
+/// Runs `work`, and turns what it throws into "cannot VERB PATH: cause".
+template <typename Thrown = CheckpointError, typename Work>
+auto naming_file(const char* verb, const std::filesystem::path& path, Work&& work) {
+  const auto error = [&](const std::string& cause) {
+    return Thrown(std::string("cannot ") + verb + " " + path.string() + ": " + cause);
+  };
+  try {
+    return work();
+  } catch (const FileFault& fault) {
+    throw error(fault.what());
+  } catch (const std::filesystem::filesystem_error& fault) {
+    throw error(fault.code().message() + " (" + fault.path1().string() + ")");
+  }
+}
+
+/// Makes a file's bytes, or a folder's entries, durable.
+void sync_path(const std::filesystem::path& path);
+
+inline constexpr std::string_view kTemporaryPrefix = ".lockstep-partial-";
+
+/// A fresh name in `folder` that starts with kTemporaryPrefix.
+std::filesystem::path temporary_in(const std::filesystem::path& folder);
+
+/// A file that is written under another name, and takes its target's place in commit().
+class FileReplacement {
+ public:
+  explicit FileReplacement(const std::filesystem::path& target);
+  /// Removes what was not committed.
+  ~FileReplacement();
+  FileReplacement(const FileReplacement&) = delete;
+  FileReplacement& operator=(const FileReplacement&) = delete;
+
+  /// Where to write. It does not exist yet.
+  const std::filesystem::path& draft() const { return draft_; }
+  void commit() const;
+
+ private:
+  std::filesystem::path target_;
+  std::filesystem::path draft_;
+};
+
+}  // namespace lockstep::detail

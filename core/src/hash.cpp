@@ -1,0 +1,13 @@
+#include <lockstep/core/detail/hash.h>
+
+#define XXH_INLINE_ALL
+#include <xxhash.h>
+
+namespace lockstep::detail {
+
+Hash& Hash::add(std::string_view bytes) {
+  state_ = XXH3_64bits_withSeed(bytes.data(), bytes.size(), state_);
+  return *this;
+}
+
+}  // namespace lockstep::detail

@@ -1,0 +1,40 @@
+#include <ATen/ops/empty.h>
+#include <ATen/record_function.h>
+#include <c10/core/DeviceGuard.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
+#include <lockstep/core/detail/host_copy.h>
+
+namespace lockstep::detail {
+
+HostCopy::HostCopy(const at::Tensor& value)
+    : copy_(at::empty(value.sizes(), at::dtype(value.dtype()).pinned_memory(value.is_cuda()))),
+      source_(value.device()) {
+  RECORD_USER_SCOPE_WITH_INPUTS(kQueue, std::vector<c10::IValue>{copy_});
+  copy_.copy_(value.detach(), /*non_blocking=*/true);
+  if (source_.is_cuda()) {
+    copied_.emplace(c10::kCUDA).record(c10::impl::VirtualGuardImpl(c10::kCUDA).getStream(source_));
+  }
+}
+
+HostCopy::~HostCopy() {
+  if (!copied_) return;
+  // Freeing pinned memory makes CUDA calls, which on a new thread would open a context on GPU 0.
+  try {
+    const c10::DeviceGuard on_source(source_);
+    copied_.reset();
+    copy_.reset();
+  } catch (const c10::Error&) {
+    // The device has failed, which the next call on it reports.
+  }
+}
+
+const at::Tensor& HostCopy::get() const {
+  RECORD_USER_SCOPE_WITH_INPUTS(kWait, std::vector<c10::IValue>{copy_});
+  if (copied_) {
+    const c10::DeviceGuard on_source(source_);
+    copied_->synchronize();
+  }
+  return copy_;
+}
+
+}  // namespace lockstep::detail

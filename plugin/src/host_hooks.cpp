@@ -1,0 +1,53 @@
+#include "host_hooks.h"
+
+#include <lockstep/core/detail/text.h>
+
+namespace lockstep::detail {
+
+void HostHooks::describe(Occasion occasion, Report& report) {
+  share_options();
+  report.standing.gradient_hooks = !on_gradients.empty();
+  if (occasion != Occasion::step) return;
+  require(!swaps_.active(),
+          "step() was called inside swap_in(), whose end would undo the update; end that scope "
+          "first");
+  report.standing.later_hooks =
+      !on_step.empty() || (!deferred_ && !(on_update.empty() && on_overflow.empty()));
+  std::erase_if(settings_, [](const Setting& setting) { return !setting.owner.active(); });
+  for (const Setting& setting : settings_) {
+    std::string& value = report.settings[setting.name];
+    value += (value.empty() ? "" : " and ") + setting.value;
+  }
+}
+
+void HostHooks::begin_step(HostCode& host) {
+  run(host, before_step);
+}
+
+void HostHooks::gradients_final(HostCode& host) {
+  run(host, on_gradients);
+}
+
+void HostHooks::result_known(HostCode& host, const StepResult& result) {
+  run(host, result.overflowed() ? on_overflow : on_update, result);
+}
+
+void HostHooks::end_step(HostCode& host, const StepResult& result) {
+  // A joined rank has taken the others' options.
+  host.run([&] { share_options(); });
+  run(host, on_step, result);
+}
+
+bool HostHooks::has_prompt_hook() const {
+  bool found = false;
+  for (const auto* list : {&on_update, &on_overflow}) {
+    list->for_each([&](const ResultHook& hook) { found = found || hook.timing == Timing::prompt; });
+  }
+  return found;
+}
+
+void HostHooks::require_shared(const HookHandle& owner, std::string name, std::string value) {
+  settings_.push_back({owner, std::move(name), std::move(value)});
+}
+
+}  // namespace lockstep::detail

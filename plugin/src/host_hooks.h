@@ -1,0 +1,70 @@
+#pragma once
+
+#include <lockstep/plugin/plugin.h>
+#include <lockstep/training/detail/step.h>
+
+#include "hook_list.h"
+#include "stand_in.h"
+#include "weight_swaps.h"
+
+namespace lockstep::detail {
+
+/// What the host has registered with a plugin, and its place in the Step.
+class HostHooks final : public StepHooks {
+ public:
+  struct ResultHook {
+    std::function<void(const StepResult&)> call;
+    Timing timing;
+    void operator()(const StepResult& result) const { call(result); }
+    explicit operator bool() const { return static_cast<bool>(call); }
+  };
+
+  HostHooks(const WeightSwaps& swaps, bool deferred) : swaps_(swaps), deferred_(deferred) {}
+
+  void describe(Occasion occasion, Report& report) override;
+  void begin_step(HostCode& host) override;
+  void gradients_final(HostCode& host) override;
+  void result_known(HostCode& host, const StepResult& result) override;
+  void end_step(HostCode& host, const StepResult& result) override;
+
+  /// Makes the real optimizers' options and the stand-in's agree.
+  void share_options() const {
+    if (stand_in != nullptr) stand_in->synchronize();
+  }
+  /// Whether a hook must hear of a step's result before the next forward.
+  bool has_prompt_hook() const;
+  /// While `owner` is in place, steps refuse ranks that give `name` another value.
+  void require_shared(const HookHandle& owner, std::string name, std::string value);
+
+  /// The Plugin's own.
+  StandIn* stand_in = nullptr;
+  HookList<std::function<void()>> before_forward;
+  HookList<std::function<void()>> after_forward;
+  HookList<std::function<void()>> before_step;
+  HookList<std::function<void()>> on_gradients;
+  HookList<ResultHook> on_update;
+  HookList<ResultHook> on_overflow;
+  HookList<std::function<void(const StepResult&)>> on_step;
+
+ private:
+  struct Setting {
+    HookHandle owner;
+    std::string name;
+    std::string value;
+  };
+
+  /// Hooks see the options that either side has set, and so does the trainer afterwards.
+  template <typename List, typename... Arguments>
+  void run(HostCode& host, const List& list, const Arguments&... arguments) {
+    if (list.empty()) return;
+    host.run([&] { share_options(); });
+    list.for_each([&](const auto& hook) { host.run([&] { hook(arguments...); }); });
+    host.run([&] { share_options(); });
+  }
+
+  const WeightSwaps& swaps_;
+  bool deferred_;
+  std::vector<Setting> settings_;
+};
+
+}  // namespace lockstep::detail

@@ -1,0 +1,50 @@
+#pragma once
+
+// Reads and writes an optimizer's options and state, to compare, send and store them.
+
+#include <lockstep/core/models.h>
+#include <lockstep/kernels/detail/segment.h>
+
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+namespace lockstep::detail {
+
+struct OptionValue {
+  const char* name;
+  double value;
+};
+
+/// All options of torch::optim's own types; of any other type, the learning rate if it has one.
+std::vector<OptionValue> read_options(const torch::optim::OptimizerOptions& options);
+
+/// `values` are in the order that read_options gives.
+void write_options(torch::optim::OptimizerOptions& options, std::span<const double> values);
+
+/// The options of all groups of all optimizers, in order.
+std::vector<double> read_options(const Optimizers& optimizers);
+void write_options(const Optimizers& optimizers, std::span<const double> values);
+/// For each of those values, a name such as "lr of group 0 of optimizer 0".
+std::vector<std::string> option_names(const Optimizers& optimizers);
+
+/// What the optimizer's own save() writes, as bytes on the CPU.
+at::Tensor save_archive(const torch::optim::Optimizer& optimizer);
+/// Whether those bytes hold nothing, as when a type does not override save().
+bool is_empty_archive(const at::Tensor& bytes);
+/// Replaces the optimizer's state.
+void load_archive(torch::optim::Optimizer& optimizer, const at::Tensor& bytes, c10::Device device);
+
+std::string type_name(const torch::optim::Optimizer& optimizer);
+
+/// The rule of an optimizer that is exactly Adam, AdamW or SGD. A subclass may step differently.
+std::optional<kernels::Rule> fused_rule(const torch::optim::Optimizer& optimizer);
+
+/// Whether it is SGD without momentum, whose step leaves no trace in its state.
+bool keeps_no_state(const torch::optim::Optimizer& optimizer);
+
+/// Throws UsageError for an optimizer that cannot step without a closure.
+void refuse_closures(const Optimizers& optimizers);
+
+}  // namespace lockstep::detail

@@ -1,0 +1,123 @@
+#pragma once
+
+#include <lockstep/core/call_site.h>
+#include <lockstep/core/error.h>
+#include <lockstep/training/detail/host_code.h>
+#include <lockstep/training/detail/workspace.h>
+
+#include <map>
+
+namespace lockstep::detail {
+
+/// The points of a step at which ranks meet. The last follows the host's code.
+enum class Occasion : std::uint8_t { round, finalize, step, conclusion };
+
+/// What the backward calls of a step add up to.
+struct Tally {
+  std::int64_t samples = 0;
+  /// Micro-batches in which a backward ran.
+  std::int64_t units = 0;
+  /// Backward calls with and without a sample count.
+  std::int64_t declared = 0;
+  std::int64_t undeclared = 0;
+};
+
+/// How a step stands on one rank, and summed, on all. The flags then count ranks.
+struct Standing {
+  Tally tally{};
+  /// Of the backward that opens this round.
+  std::int64_t opening_samples = 0;
+  std::int64_t is_final = 0;
+  std::int64_t edited = 0;
+  /// Some gradient has not been averaged.
+  std::int64_t local = 0;
+  /// There are hooks for final gradients, and for after the update.
+  std::int64_t gradient_hooks = 0;
+  std::int64_t later_hooks = 0;
+};
+
+/// Values that ranks must share, by their names in a message.
+using SharedSettings = std::map<std::string, std::string>;
+
+struct Report {
+  Standing standing{};
+  std::int64_t steps = 0;
+  bool compare_weights = false;
+  SharedSettings settings{};
+};
+
+/// What a meeting found. It is the same on all ranks, but for the exception.
+struct Verdict {
+  Standing sum{};
+  /// The host's code has failed on some rank, so nothing else was looked at.
+  bool host_failed = false;
+  /// The replicas were made equal, so the gradients are not those of these weights.
+  bool realigned = false;
+  /// Why the step cannot go on.
+  std::exception_ptr refusal{};
+};
+
+/// What other ranks need of a Step.
+class Member {
+ public:
+  virtual ~Member() = default;
+  /// Makes the call that other ranks are in: any rank serves a round, and a joined one all four.
+  virtual void follow(Occasion occasion, const CallSite& site) = 0;
+  virtual HostCode& host_code() = 0;
+};
+
+/// The other ranks, as a Step sees them. All but the first three calls are collective. This base
+/// serves a process that is alone, and has no hooks.
+class Peers {
+ public:
+  explicit Peers(Workspace& of) : work(of) {}
+  virtual ~Peers() = default;
+
+  virtual void admit(Member& /*member*/) {}
+  /// Throws if they are gone.
+  virtual void check() const {}
+  /// Whether gradients may be sent while backward runs. If not, every rank's backward must run.
+  virtual bool overlaps() const { return true; }
+
+  /// `report` is asked again after each round that is served meanwhile.
+  virtual Verdict meet(Occasion /*occasion*/, const std::function<Report()>& report,
+                       const CallSite& /*site*/) {
+    Verdict verdict{.sum = report().standing};
+    const std::string& problem = work.auditor.problem();
+    if (!problem.empty()) verdict.refusal = std::make_exception_ptr(UsageError(problem));
+    return verdict;
+  }
+  /// Runs the round that was just agreed, around `backward` if this rank has one. If that throws on
+  /// any rank, all throw.
+  virtual void average(const std::function<void(BackwardListener*)>& backward) {
+    if (backward) backward(nullptr);
+  }
+  /// Once in each step, when the gradients have been averaged.
+  virtual void before_update() {}
+  /// Fills in the other shards' parts of `wholes`, which are laid out like those parameters.
+  virtual void gather_shards(const Indices& /*indices*/,
+                             const std::vector<at::Tensor>& /*wholes*/) {}
+  /// Makes what an optimizer's own step has computed the same on all ranks.
+  virtual void align(const std::vector<at::Tensor>& /*results*/) {}
+  virtual std::vector<std::string> gather(const std::string& text, const CallSite& /*site*/) {
+    return {text};
+  }
+
+  /// Whether the host's code has failed on any rank. `call` names a call other than a step.
+  virtual bool any_failed(const HostCode& host, const std::string& /*call*/,
+                          const CallSite& /*site*/) {
+    return host.failed();
+  }
+  /// If so: gives all ranks a sound one's weights, `masters` and options, and the state of these
+  /// optimizers. Returns what this rank is to throw, if anything.
+  virtual std::exception_ptr recover(const HostCode& host,
+                                     const std::vector<at::Tensor>& /*masters*/,
+                                     const Optimizers& /*interrupted*/) {
+    return host.failure();
+  }
+
+ protected:
+  Workspace& work;
+};
+
+}  // namespace lockstep::detail

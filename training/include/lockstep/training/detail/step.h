@@ -1,0 +1,159 @@
+#pragma once
+
+#include <lockstep/core/scope.h>
+#include <lockstep/training/detail/peers.h>
+#include <lockstep/training/detail/updater.h>
+#include <lockstep/training/step_result.h>
+
+namespace lockstep::detail {
+
+struct BackwardPass {
+  at::Tensor loss;
+  BackwardOptions options{};
+  /// Gets the scaled loss. Default: backward() on it.
+  std::function<void(const at::Tensor&)> run{};
+  /// Takes the place of `loss` and `run`. It repeats a recording of Gradients::record(), with the
+  /// loss times `weight` and its scale, and returns its slots.
+  std::function<Indices(double weight, bool overwrite)> replay{};
+};
+
+/// A front's hooks, each of which it runs through the HostCode. They see the step in this order.
+class StepHooks {
+ public:
+  virtual ~StepHooks() = default;
+  /// Says which hooks and settings there are. Throws to refuse the meeting on all ranks.
+  virtual void describe(Occasion /*occasion*/, Report& /*report*/) {}
+  virtual void begin_step(HostCode& /*host*/) {}
+  virtual void gradients_final(HostCode& /*host*/) {}
+  virtual void result_known(HostCode& /*host*/, const StepResult& /*result*/) {}
+  virtual void end_step(HostCode& /*host*/, const StepResult& /*result*/) {}
+};
+
+/// What lasts from step to step, and goes into a checkpoint.
+struct Progress {
+  std::int64_t steps = 0;
+  /// Of those whose result has been read: how many were applied, and the overflows in a row.
+  std::int64_t updates = 0;
+  std::int64_t skips = 0;
+  /// A declared sample count weights its loss by count / reference. All ranks share the value.
+  double reference = 1;
+};
+
+/// The only owner of a training step's phase and sequence. The calls mean what Plugin's do.
+class Step final : private Member, private PlainListener {
+ public:
+  Step(Workspace& work, Peers& peers, Updater& updater, StepHooks* hooks = nullptr);
+  ~Step() override;
+  Step(const Step&) = delete;
+  Step& operator=(const Step&) = delete;
+
+  void backward(const BackwardPass& pass, const CallSite& site);
+  Scope no_sync();
+  bool finalize(const CallSite& site);
+  StepResult step(const CallSite& site);
+  void end_accumulation() { current_.ending = true; }
+  StepResult flush(const CallSite& site);
+  /// Discards the gradients and starts the step afresh.
+  void abandon();
+
+  // The gate for calls that read or end the state.
+
+  /// Waits for the last step's result, and runs its hooks if they have not run. What they throw is
+  /// kept for the next collective call.
+  void deliver();
+  /// The same, but throws it at once. The ranks are then made equal again at that call.
+  void synchronize();
+  /// Collective. The same, but all ranks throw.
+  void rest(const std::string& call, const CallSite& site);
+  /// Why the state is not that of a whole step, which `call` needs; or nothing.
+  std::optional<std::string> why_unfinished(const std::string& call);
+
+  bool accumulating() const { return current_.micro_batch > 0; }
+  /// Also notices that the host has given them up.
+  bool has_final_gradients();
+  const Progress& progress() const { return progress_; }
+  void restore(const Progress& progress);
+  /// Whether the last step's result is yet to be read here.
+  bool has_unread_result() const { return unread_ != nullptr; }
+  /// Whether that step ended before its result was read. All ranks have the same value.
+  bool ended_early() const { return ended_early_; }
+  HostCode& host_code() override { return host_; }
+
+ private:
+  enum class Phase : std::uint8_t { collecting, final, updating };
+  /// All that abandon() resets.
+  struct Current {
+    Phase phase = Phase::collecting;
+    std::int64_t micro_batch = 0;
+    Tally tally{};
+    /// This micro-batch is in the tally.
+    bool counted = false;
+    bool edited = false;
+    bool ending = false;
+    /// The host asked for final gradients in an earlier micro-batch, and got none.
+    bool declined = false;
+    /// Final gradients are of at least one sample.
+    bool applies = false;
+    bool loss_not_finite = false;
+  };
+
+  void follow(Occasion occasion, const CallSite& site) override;
+  void before_plain_backward() override;
+  void before_plain_gradient() override;
+  void after_plain_backward() override;
+
+  /// Abandons the step if `action` throws.
+  template <typename Action>
+  decltype(auto) guarded(const Action& action) {
+    try {
+      return action();
+    } catch (...) {
+      abandon();
+      throw;
+    }
+  }
+  bool is_final() const { return current_.phase == Phase::final; }
+  bool last_micro_batch() const;
+  bool checksum_due() const;
+  void refuse_reentry(const char* call) const;
+  void postponing(const std::function<void()>& action);
+  void refresh();
+  void audit();
+  void count(std::optional<std::int64_t> samples);
+  Report report(Occasion occasion);
+  Verdict meet(Occasion occasion, const CallSite& site, std::int64_t samples = 0);
+  void run_round(const CallSite& site, std::int64_t samples,
+                 const std::function<void(BackwardListener*)>& backward);
+  void average(const std::function<void(BackwardListener*)>& backward);
+  void run_backward(const BackwardPass& pass, BackwardListener* listener);
+  double reduce(const Standing& sum);
+  void make_final(double factor);
+  bool run_finalize(const CallSite& site);
+  StepResult run_step(const CallSite& site, bool& has_hooks);
+  StepResult update(double factor, const CallSite& site);
+  void conclude(const CallSite& site, const Optimizers& interrupted = {});
+  void recover(const Optimizers& interrupted = {});
+  void set_skips(std::int64_t skips);
+  [[noreturn]] void fail_overflows(const std::string& finding, const StepResult& result,
+                                   const CallSite& site);
+
+  Workspace& work_;
+  Gradients& gradients_;
+  Auditor& auditor_;
+  Peers& peers_;
+  Updater& updater_;
+  StepHooks no_hooks_;
+  StepHooks& hooks_;
+  HostCode host_;
+
+  Current current_;
+  Progress progress_;
+  /// Steps in this process.
+  std::int64_t own_steps_ = 0;
+  std::shared_ptr<const Outcome> unread_;
+  bool ended_early_ = false;
+  /// Shared with the scopes, which may outlive this.
+  std::shared_ptr<int> no_sync_depth_ = std::make_shared<int>();
+};
+
+}  // namespace lockstep::detail

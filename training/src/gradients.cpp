@@ -1,0 +1,220 @@
+// The slots' memory, and what is shown of it. See Note [Gradients].
+
+#include <lockstep/core/detail/tensors.h>
+#include <lockstep/core/detail/text.h>
+#include <lockstep/kernels/detail/flat_buffer.h>
+#include <lockstep/kernels/detail/passes.h>
+#include <lockstep/training/detail/gradients.h>
+
+#include <algorithm>
+
+namespace lockstep::detail {
+namespace {
+
+/// Gives a `.grad` that the host has kept its own memory, since the slot will be used again.
+void spare_if_kept(at::Tensor& ours, std::size_t own_handles) {
+  if (ours.use_count() <= own_handles) return;
+  const at::Tensor kept = std::exchange(ours, ours.variable_data());
+  kept.set_data(kept.detach().clone());
+}
+
+}  // namespace
+
+void Gradients::refresh() {
+  parameters_.refresh();
+  grow();
+  Indices wanted;
+  for (std::size_t i = 0; i < slots_.size(); ++i) {
+    if (layout_.manages(i)) {
+      check_parameter(i);
+      if (!pre_hooks_[i] && parameters_[i].is_trained()) hook(i);
+    } else if (parameters_[i].is_trained()) {
+      wanted.push_back(i);
+    }
+  }
+  manage(wanted);
+}
+
+void Gradients::check_parameter(std::size_t index) {
+  const at::Tensor& tensor = parameters_[index].tensor;
+  const at::Tensor& view = slots_[index].view;
+  const auto dtype = layout_[index].dtype;
+  if (tensor.scalar_type() != dtype || tensor.sizes() != view.sizes() ||
+      tensor.device() != view.device()) {
+    throw UsageError(c10::str("parameter '", parameters_[index].name, "' was ", dtype, ' ',
+                              view.sizes(), " on ", view.device(), " and is now ",
+                              tensor.scalar_type(), ' ', tensor.sizes(), " on ", tensor.device(),
+                              "; convert and move the model before attaching, or detach() first"));
+  }
+  // Weight, gradient and state must share one memory order. Loading a file can change it.
+  if (tensor.strides() != view.strides()) tensor.set_data(laid_out(tensor, view, dtype));
+}
+
+void Gradients::grow() {
+  layout_.extend();
+  slots_.resize(parameters_.size());
+  held_.resize(slots_.size());
+  pre_hooks_.resize(slots_.size());
+  leftovers_.resize(slots_.size());
+}
+
+void Gradients::manage(Indices indices) {
+  grow();
+  std::ranges::sort(indices);
+  indices.erase(std::unique(indices.begin(), indices.end()), indices.end());
+  std::erase_if(indices, [&](std::size_t i) { return layout_.manages(i); });
+  if (indices.empty()) return;
+  for (const std::size_t i : indices) {
+    const at::Tensor& tensor = parameters_[i].tensor;
+    if (!tensor.is_non_overlapping_and_dense()) tensor.set_data(tensor.detach().contiguous());
+    if (tensor.requires_grad()) hook(i);
+  }
+  layout_.manage(indices);
+  allocate();
+  for (const std::size_t i : indices) {
+    // Any other `.grad` came from a plain backward in this step, and the auditor takes it in.
+    if (grad_of(i).is_same(leftovers_[i]) && !received_) grad_of(i).reset();
+    leftovers_[i].reset();
+  }
+}
+
+void Gradients::allocate() {
+  buffers_.clear();
+  for (const auto& [dtype, size] : layout_.buffers()) {
+    buffers_.push_back(kernels::flat_zeros(size, at::dtype(dtype).device(parameters_.device())));
+  }
+  for (const std::size_t i : layout_.managed()) {
+    Slot& slot = slots_[i];
+    const Layout::Place& place = layout_[i];
+    at::Tensor view =
+        shaped(buffers_[place.buffer].narrow(0, place.offset, place.size), parameters_[i].tensor);
+    // A shown slot keeps its old tensor as `.grad`, so that the host's changes are still found.
+    if (slot.present()) view.copy_(slot.view);
+    slot.all_zero = !slot.present();
+    slot.view = std::move(view);
+    if (!widened_ || !slot.wide.defined()) slot.wide = slot.view;
+  }
+  has_wide_ = false;
+  tables_ = {};
+}
+
+void Gradients::allocate_wide() {
+  if (std::exchange(has_wide_, true)) return;
+  std::vector<at::Tensor> twins;
+  twins.reserve(buffers_.size());
+  for (const auto& buffer : buffers_) {
+    twins.push_back(is_half(buffer.scalar_type()) ? buffer.new_empty(buffer.sizes(), c10::kFloat)
+                                                  : at::Tensor());
+  }
+  for (const std::size_t i : layout_.managed()) {
+    Slot& slot = slots_[i];
+    const Layout::Place& place = layout_[i];
+    const at::Tensor& twin = twins[place.buffer];
+    const at::Tensor old = std::exchange(
+        slot.wide,
+        twin.defined() ? shaped(twin.narrow(0, place.offset, place.size), slot.view) : slot.view);
+    // The layout has grown since the gradients became final.
+    if (widened_ && slot.present()) slot.wide.copy_(old);
+  }
+  tables_ = {};
+}
+
+const std::vector<kernels::Segment>& Gradients::table() {
+  auto& rows = tables_[widened_ ? 1 : 0];
+  if (rows.size() == slots_.size()) return rows;
+  rows.assign(slots_.size(), {});
+  for (const std::size_t i : layout_.managed()) {
+    const at::Tensor& wide = slots_[i].wide;
+    rows[i] = {.grad = (*this)[i].data_ptr(),
+               .weight = wide.data_ptr(),
+               .size = wide.numel(),
+               .grad_type = kernels::type_of((*this)[i].scalar_type()),
+               .weight_type = kernels::type_of(wide.scalar_type())};
+  }
+  return rows;
+}
+
+void Gradients::set_mirror(std::size_t index, const at::Tensor& master) {
+  slots_[index].mirror = master;
+  master.mutable_grad() = slots_[index].shown;
+}
+
+void Gradients::show(std::size_t index, const at::Tensor& tensor) {
+  Slot& slot = slots_[index];
+  slot.shown = tensor;
+  slot.stashed = held_[index].stands_in = false;
+  grad_of(index) = slot.shown;
+  if (slot.mirror.defined()) slot.mirror.mutable_grad() = slot.shown;
+}
+
+Indices Gradients::show_all() {
+  visible_ = true;
+  Indices shown;
+  for (const std::size_t i : layout_.managed()) {
+    if (!slots_[i].present() || slots_[i].shown.defined()) continue;
+    show(i, (*this)[i]);
+    shown.push_back(i);
+  }
+  return shown;
+}
+
+void Gradients::hide_all() {
+  for (const std::size_t i : layout_.managed()) hide(i);
+  visible_ = received_ = false;
+}
+
+void Gradients::show_final(bool widened) {
+  widened_ = widened;
+  visible_ = true;
+  for (const std::size_t i : layout_.managed()) slots_[i].present() ? show_written(i) : hide(i);
+}
+
+void Gradients::show_written(std::size_t index) {
+  Slot& slot = slots_[index];
+  if (!slot.present()) slot.state = State::averaged;
+  slot.all_zero = false;
+  show(index, (*this)[index]);
+}
+
+void Gradients::end_round(std::span<const std::int64_t> present) {
+  for (const std::size_t i : layout_.managed()) {
+    slots_[i].state = present[i] != 0 ? State::averaged : State::absent;
+    slots_[i].all_zero = present[i] == 0;
+  }
+  holding_.clear();
+  if (visible_) show_all();
+}
+
+void Gradients::drop(std::size_t index) {
+  Slot& slot = slots_[index];
+  const bool had_values = slot.present() && !slot.in_round();
+  slot.state = State::absent;
+  release(index);
+  hide(index);
+  if (!had_values) return;
+  const bool twin = !slot.wide.is_same(slot.view);
+  spare_if_kept(slot.view, twin ? 1 : 2);
+  if (twin) {
+    spare_if_kept(slot.wide, 1);
+  } else if (!slot.wide.is_same(slot.view)) {
+    slot.wide = slot.view;
+  }
+}
+
+void Gradients::clear() {
+  grow();
+  for (std::size_t i = 0; i < slots_.size(); ++i) {
+    if (layout_.manages(i)) {
+      drop(i);
+    } else {
+      leftovers_[i] = grad_of(i);
+    }
+  }
+  holding_.clear();
+  reached_plainly_.clear();
+  streams_.clear();
+  first_non_finite.clear();
+  visible_ = received_ = widened_ = false;
+}
+
+}  // namespace lockstep::detail

@@ -1,0 +1,26 @@
+#include <lockstep/training/detail/updater.h>
+
+namespace lockstep::detail {
+
+void PlainUpdater::finalize(double factor) {
+  for (const at::Tensor& buffer : work_.gradients.buffers()) {
+    if (factor != 1) buffer.mul_(factor);
+  }
+  work_.gradients.show_final(false);
+}
+
+Updater::Update PlainUpdater::update(double factor, bool is_final, std::int64_t number) {
+  if (!is_final) finalize(factor);
+  Update update{.outcome = std::make_shared<Outcome>(Outcome::Kind::attempted, number, status()),
+                .unfused = work_.parameters.optimizers()};
+  for (const std::size_t i : work_.layout.managed()) {
+    if (work_.gradients.slot(i).present()) update.results.push_back(work_.parameters[i].tensor);
+  }
+  return update;
+}
+
+void PlainUpdater::step_unfused(const Update& update) {
+  for (torch::optim::Optimizer& optimizer : update.unfused) optimizer.step();
+}
+
+}  // namespace lockstep::detail

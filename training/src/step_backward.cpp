@@ -1,0 +1,139 @@
+// A step's collecting phase: backward passes, our own and the host's, and their rounds.
+
+#include <ATen/autocast_mode.h>
+#include <lockstep/core/detail/text.h>
+#include <lockstep/training/detail/step.h>
+
+namespace lockstep::detail {
+
+Scope Step::no_sync() {
+  ++*no_sync_depth_;
+  return Scope([depth = no_sync_depth_] { --*depth; });
+}
+
+void Step::backward(const BackwardPass& pass, const CallSite& site) {
+  refuse_reentry("backward");
+  peers_.check();
+  const bool sync = pass.options.sync && *no_sync_depth_ == 0 && last_micro_batch();
+  if (work_.options.ranks == 1 || (sync && peers_.overlaps())) {
+    return run_round(site, pass.options.samples.value_or(0),
+                     [&](BackwardListener* listener) { run_backward(pass, listener); });
+  }
+  try {
+    refresh();
+    run_backward(pass, nullptr);
+    auditor_.record();
+  } catch (...) {
+    // The others learn of it in a round, which then throws here too.
+    abandon();
+    run_round(site, 0, [](BackwardListener*) { throw; });
+  }
+  if (sync) run_round(site, 0, {});
+}
+
+void Step::run_round(const CallSite& site, std::int64_t samples,
+                     const std::function<void(BackwardListener*)>& backward) {
+  const Standing sum = meet(Occasion::round, site, std::max<std::int64_t>(samples, 0)).sum;
+  guarded([&] {
+    require(sum.is_final == 0, "backward was called after finalize_gradients(); call step() first");
+  });
+  // With nothing stored yet, this makes `.grad` the true mean when backward returns.
+  if (sum.tally.units == 0 && sum.opening_samples > 0) {
+    progress_.reference = static_cast<double>(sum.opening_samples) / work_.options.ranks;
+  }
+  average(backward);
+}
+
+void Step::average(const std::function<void(BackwardListener*)>& backward) {
+  guarded([&] { peers_.average(backward); });
+  auditor_.record();
+}
+
+void Step::run_backward(const BackwardPass& pass, BackwardListener* listener) {
+  const at::Tensor& loss = pass.loss;
+  const auto samples = pass.options.samples;
+  const bool differentiable = loss.defined() && loss.requires_grad();
+  require(!is_final(), "backward was called after finalize_gradients(); call step() first");
+  require(samples.value_or(0) >= 0, "samples is ", samples.value_or(0), "; it must be 0 or more");
+  if (!pass.replay && samples != 0) {
+    require(differentiable,
+            "the loss does not depend on any trainable parameter; look for a NoGradGuard or a "
+            "detach() in the forward pass, or pass {.samples = 0} for an empty batch");
+    require(loss.numel() == 1, "the loss has shape ", loss.sizes(),
+            "; reduce it to one element, as with mean()");
+    if (gradients_.watching && gradients_.first_non_finite.empty() &&
+        !loss.isfinite().item<bool>()) {
+      current_.loss_not_finite = true;
+    }
+  }
+  gradients_.show_all();
+  count(samples);
+  const double weight = samples ? static_cast<double>(*samples) / progress_.reference : 1;
+  if (pass.replay) {
+    return gradients_.replay([&](bool overwrite) { return pass.replay(weight, overwrite); });
+  }
+  // Without overlap, other ranks' backward passes may wait for this one.
+  if (samples == 0 && (peers_.overlaps() || !differentiable)) return;
+
+  const c10::AutoGradMode grad_mode(true);
+  const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+  at::Tensor root = loss.sum();
+  if (weight != 1) root = root.to(c10::promoteTypes(root.scalar_type(), c10::kFloat)) * weight;
+  gradients_.backward({updater_.scale(root), pass.run, pass.options.retain_graph, samples == 0},
+                      listener);
+}
+
+/// An empty batch says nothing about whether the loop counts its samples.
+void Step::count(std::optional<std::int64_t> samples) {
+  auditor_.record_optimizers();
+  if (samples == 0) return;
+  Tally& tally = current_.tally;
+  (samples ? tally.declared : tally.undeclared) = 1;
+  tally.samples += samples.value_or(0);
+  if (!std::exchange(current_.counted, true)) ++tally.units;
+}
+
+void Step::refresh() {
+  gradients_.refresh();
+  audit();
+}
+
+void Step::audit() {
+  // An optimizer's own step is shown other tensors.
+  if (current_.phase == Phase::updating) return;
+  // Autograd skips its callbacks if backward throws.
+  after_plain_backward();
+  const auto findings = auditor_.inspect(is_final(), current_.counted);
+  current_.edited = current_.edited || findings.edited;
+  if (findings.discarded && is_final()) {
+    abandon();
+  } else if (findings.discarded) {
+    current_.tally = {};
+    current_.counted = current_.edited = false;
+  }
+  // Beside a counted backward they are one more term of that loss.
+  if (auditor_.take_assigned(is_final()) && !current_.counted) count(std::nullopt);
+}
+
+void Step::before_plain_backward() {
+  audit();
+  if (auditor_.urgent()) guarded([&] { throw UsageError(auditor_.problem()); });
+}
+
+void Step::before_plain_gradient() {
+  require(current_.phase != Phase::updating,
+          "an optimizer ran backward inside its own step; use autograd::grad there");
+  guarded([&] {
+    require(!is_final(), "backward ran after finalize_gradients(); call step() first");
+    require(!work_.options.scaled,
+            "a plain loss.backward() ran while loss scaling is on, so its gradients would be "
+            "unscaled twice; call backward(loss) or scale_loss(loss, ...) on the plugin instead");
+  });
+  count(std::nullopt);
+}
+
+void Step::after_plain_backward() {
+  auditor_.record(gradients_.end_plain_backward());
+}
+
+}  // namespace lockstep::detail
