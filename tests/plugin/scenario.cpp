@@ -63,7 +63,9 @@ Trace run_oracle(const Scenario& scenario, int size) {
       parameters[i].mutable_grad() = gradients[i].defined() ? gradients[i].clone() : at::Tensor();
     }
     optimizer->step();
-    for (const auto& parameter : parameters) parameter.detach().mul_(scenario.shrink);
+    for (const auto& parameter : parameters) {
+      if (scenario.shrink != 1) parameter.detach().mul_(scenario.shrink);
+    }
   }
   trace.change = joined(parameters) - start;
   return trace;

@@ -106,6 +106,8 @@ void Step::conclude(const CallSite& site, const Optimizers& interrupted) {
 }
 
 void Step::recover(const Optimizers& interrupted) {
+  // What hooks wrote to masters must reach the weights before both are copied.
+  postponing([&] { updater_.prepare(); });
   const std::exception_ptr failure = peers_.recover(host_, updater_.masters(), interrupted);
   host_.clear();
   if (failure) guarded([&] { std::rethrow_exception(failure); });
