@@ -173,8 +173,14 @@ Engine::Update Engine::update(double factor, bool is_final, std::int64_t number)
   using lockstep::detail::Outcome;
   const PlainMath plain;
   const FusedState::Tables& tables = fused_.plan(number);
-  passes_.measure(gradient_table(), step_decision(config_, factor, is_final));
-  Update update{std::make_shared<Outcome>(Outcome::Kind::attempted, number, status())};
+  Update update;
+  for (std::size_t o = 0; o < parameters_.optimizers().size(); ++o) {
+    if (!fused_.is_fused(o)) update.unfused.push_back(parameters_.optimizers()[o]);
+  }
+  const bool covers_all = update.unfused.empty() && !layout_.sharded() && !tables.empty();
+  passes_.measure(covers_all ? tables[0] : gradient_table(),
+                  step_decision(config_, factor, is_final));
+  update.outcome = std::make_shared<Outcome>(Outcome::Kind::attempted, number, status());
   fused_.await(update.outcome);
   for (const auto& table : tables) {
     passes_.update(table, config_.options.max_grad_value.value_or(kNoLimit));
@@ -184,10 +190,6 @@ Engine::Update Engine::update(double factor, bool is_final, std::int64_t number)
     torch::autograd::impl::bump_version(parameters_[i].tensor);
   }
   if (layout_.sharded()) update.sharded = fused_.planned();
-
-  for (std::size_t o = 0; o < parameters_.optimizers().size(); ++o) {
-    if (!fused_.is_fused(o)) update.unfused.push_back(parameters_.optimizers()[o]);
-  }
   if (update.unfused.empty()) return update;
   for (const std::size_t i : layout_.managed()) {
     if (!has_gradient(i) || fused_.is_fused(parameters_[i].optimizer)) continue;

@@ -163,6 +163,13 @@ void FusedState::build_rows() {
 
 void FusedState::adopt() {
   read_groups();
+  // The entries lie all over the heap. One at a time, their cache misses would add up.
+  for (const torch::optim::Optimizer& optimizer : parameters_.optimizers()) {
+    for (const auto& [key, state] : optimizer.state()) {
+      __builtin_prefetch(state.get());
+      __builtin_prefetch(reinterpret_cast<const char*>(state.get()) + 64);
+    }
+  }
   for (std::size_t i = 0; i < entries_.size(); ++i) {
     const int needed = moments_needed(i);
     if (needed > 0 && !entries_[i].moments[needed - 1].defined()) allocate();
@@ -231,7 +238,7 @@ const FusedState::Tables& FusedState::plan(std::int64_t number) {
     AttachedState*& state = entries_[i].attached;
     for (std::size_t repeat = 0; repeat < parameter.groups.size(); ++repeat) {
       const Group& group = groups_[parameter.optimizer][parameter.groups[repeat]];
-      kernels::Segment segment = rows_[i];
+      kernels::Segment& segment = tables_[repeat].emplace_back(rows_[i]);
       segment.grad_type = gradients[i].grad_type;
       segment.grad = element(gradients[i].grad, segment.grad_type, begin);
       // The host may give a weight other memory at any time.
@@ -244,7 +251,7 @@ const FusedState::Tables& FusedState::plan(std::int64_t number) {
         segment.step = state->count(1);
         ++state->last_counts;
       }
-      if (segment.size > 0) tables_[repeat].push_back(segment);
+      if (segment.size == 0) tables_[repeat].pop_back();
     }
   }
   return tables_;

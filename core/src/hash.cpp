@@ -10,4 +10,9 @@ Hash& Hash::add(std::string_view bytes) {
   return *this;
 }
 
+Hash& Hash::add(std::uint64_t word) {
+  state_ = XXH3_64bits_withSeed(&word, sizeof word, state_);
+  return *this;
+}
+
 }  // namespace lockstep::detail

@@ -19,8 +19,10 @@ std::uint64_t sample_print(const at::Tensor& tensor) {
   Hash hash;
   bool found = false;
   for (std::size_t probe = 0; probe < 64 && (probe < 2 || !found); ++probe) {
+    const char* place = bytes + span * (probe * 37 % 64) / 63;
     std::uint64_t word = 0;
-    std::memcpy(&word, bytes + span * (probe * 37 % 64) / 63, width);
+    // A constant length needs no call.
+    width == sizeof word ? std::memcpy(&word, place, sizeof word) : std::memcpy(&word, place, width);
     found = found || word != 0;
     hash.add(word);
   }

@@ -9,9 +9,7 @@ namespace lockstep::detail {
 class Hash {
  public:
   Hash& add(std::string_view bytes);
-  Hash& add(std::uint64_t word) {
-    return add(std::string_view(reinterpret_cast<const char*>(&word), sizeof word));
-  }
+  Hash& add(std::uint64_t word);
   std::uint64_t value() const { return state_; }
 
  private:
