@@ -72,19 +72,22 @@ void copy_buffers(const World& world, const Parameters& parameters, const Ledger
 }
 
 void copy_from_sound_rank(const World& world, const Parameters& parameters, bool failed,
-                          std::vector<at::Tensor> masters, const Optimizers& optimizers) {
+                          bool stale_options, std::vector<at::Tensor> masters,
+                          const Optimizers& optimizers) {
   if (world.size() == 1) return;
   Channel& channel = WorldAccess::channel(world);
-  // A joined rank comes last, since it lacks what the host's loop has done since the last step.
-  const int merit = channel.joined() ? 2 : failed ? 1 : 0;
-  const auto root = static_cast<int>(
-      channel.reduce_number(merit * world.size() + world.rank(), ReduceOp::min) % world.size());
+  const auto best = [&](int flaw) {
+    const int key = flaw * world.size() + world.rank();
+    return static_cast<int>(channel.reduce_number(key, ReduceOp::min) % world.size());
+  };
+  const int flaw = failed ? 2 : channel.joined() ? 1 : 0;
+  const int root = best(flaw);
   // Other differences are for the next step to name.
   if (!channel.all_equal(hash_shapes(parameters.parameters()) + masters.size())) return;
   std::ranges::copy(tensors_of(parameters.parameters()), std::back_inserter(masters));
   broadcast_tensors(world, masters, root);
   for (torch::optim::Optimizer& optimizer : optimizers) copy_archive(world, optimizer, root);
-  copy_options(channel, parameters, root);
+  copy_options(channel, parameters, best(stale_options ? 3 : flaw));
 }
 
 }  // namespace lockstep::detail

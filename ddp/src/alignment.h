@@ -19,8 +19,9 @@ void copy_buffers(const World& world, const Parameters& parameters, const Ledger
                   const Ledger& sum);
 
 /// Gives all ranks the weights, masters and options of one that has not `failed`, if there is one,
-/// and as much of these optimizers' state as they save.
+/// and as much of these optimizers' state as they save. A rank with `stale_options` gives none.
 void copy_from_sound_rank(const World& world, const Parameters& parameters, bool failed,
-                          std::vector<at::Tensor> masters, const Optimizers& optimizers);
+                          bool stale_options, std::vector<at::Tensor> masters,
+                          const Optimizers& optimizers);
 
 }  // namespace lockstep::detail

@@ -34,12 +34,20 @@ void check_world_options(const WorldOptions& options) {
   require(limits.rendezvous.count() < 1e9, "the rendezvous limit must be below 1e9 s");
 }
 
-std::function<void(const std::string&)> log_to_stderr(const WorldOptions& options) {
+/// It never throws, since ranks log alone in the middle of collective calls.
+std::function<void(const std::string&)> make_log(const WorldOptions& options) {
   // lockstep-run puts the rank before each line by itself.
   const std::string prefix = options.size > 1 && !c10::utils::has_env("LOCKSTEP_NOTICE_FD")
                                  ? c10::str("lockstep (rank ", options.rank, "): ")
                                  : "lockstep: ";
-  return [prefix](const std::string& line) { std::fputs((prefix + line + "\n").c_str(), stderr); };
+  return [prefix, host = options.log](std::string line) {
+    try {
+      if (host) return host(line);
+    } catch (...) {
+      line += " (the log function threw: " + message_of(std::current_exception()) + ")";
+    }
+    std::fputs((prefix + line + "\n").c_str(), stderr);
+  };
 }
 
 at::Tensor bytes_from(const std::string& text, std::int64_t size) {
@@ -58,7 +66,7 @@ std::string name_site(const CallSite& site) {
 
 Channel::Channel(WorldOptions options) : options_(std::move(options)) {
   check_world_options(options_);
-  if (!options_.log) options_.log = log_to_stderr(options_);
+  options_.log = make_log(options_);
   options_.device = choose_device(options_);
   if (size() == 1) return;
   try {

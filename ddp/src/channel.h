@@ -10,8 +10,7 @@
 //  - Some open a round of gradient averaging: the others serve it, and then repeat their header.
 //  - Some have joined, and the rest are in a step or a mean: the joined ones make that call too.
 //  - A hook has thrown on one, and others wait inside theirs: those calls throw, and the rest
-//  repeat
-//    their header. See Note [Host code].
+//    repeat their header. See Note [Host code].
 //  - Anything else is a mismatch. Only then are descriptions gathered for the message.
 
 #include <lockstep/ddp/detail/transport.h>

@@ -32,7 +32,7 @@ void DriftGuard::start() {
 
 Vote DriftGuard::vote(bool due) {
   checksums_.clear();
-  if (channel_.size() == 1 || !(due || first_step_ || grown())) return {};
+  if (channel_.size() == 1 || !(due || first_step_ || watched_steps_ > 0 || grown())) return {};
   checksums_ = kernels::host_checksums(tensors_of(parameters_.parameters()), parameters_.device());
   return Vote::of(hash_all(checksums_));
 }

@@ -2,6 +2,7 @@
 
 #include <lockstep/training/detail/parameters.h>
 
+#include <algorithm>
 #include <vector>
 
 #include "channel.h"
@@ -16,12 +17,16 @@ class DriftGuard {
 
   /// Collective. Copies rank 0's parameters and buffers. The next step then counts as the first.
   void start();
+  void expect_initialisation() { first_step_ = true; }
+  /// Has the next two steps compare: one update may be needed to show a difference.
+  void watch() { watched_steps_ = 2; }
 
   /// For a step's header. Abstains unless a comparison is `due`, it is the first step, or there are
   /// new parameters; otherwise it waits for the device.
   Vote vote(bool due);
   /// After a unanimous vote.
   void accept();
+  void end_step() { watched_steps_ = std::max(watched_steps_ - 1, 0); }
   /// Collective, after any other. A difference at the first step, or with new parameters, is taken
   /// for their initialisation, and all ranks get rank 0's values. Else it throws DivergenceError.
   void realign(std::int64_t steps);
@@ -39,6 +44,7 @@ class DriftGuard {
   /// Of the last vote.
   std::vector<std::int64_t> checksums_;
   bool first_step_ = true;
+  int watched_steps_ = 0;
   /// How many of the parameters have been copied from rank 0, or compared.
   std::size_t aligned_ = 0;
 };

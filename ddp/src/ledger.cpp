@@ -63,13 +63,14 @@ void unite_changes(Channel& channel, Workspace& work, bool only_served) {
 }  // namespace
 
 Ledger read_ledger(const Channel& channel, const Workspace& work, const Standing& standing) {
-  Ledger ledger{.standing = standing,
-                .layout = Vote::of(work.layout.hash()),
-                .machine = Vote::of(channel.device().is_cpu() ? cpu_hash() : 0),
-                .problems = !work.auditor.problem().empty(),
-                .changed = work.auditor.has_changes(),
-                .joined = channel.joined(),
-                .joined_final = channel.joined() && standing.is_final != 0};
+  Ledger ledger{
+      .standing = standing,
+      .layout = Vote::of(work.layout.hash()),
+      .machine = Vote::of(channel.device().is_cpu() ? cpu_hash() : 0),
+      .problems = !work.auditor.problem().empty(),
+      .changed = work.auditor.has_changes(),
+      .joined = channel.joined(),
+      .joined_final = (channel.joined() || standing.followed != 0) && standing.is_final != 0};
   if (ledger.joined_final != 0) {
     ledger.standing = {.gradient_hooks = standing.gradient_hooks,
                        .later_hooks = standing.later_hooks};

@@ -47,6 +47,7 @@ class WorldReplicas final : public Replicas {
   Verdict meet(Occasion occasion, const std::function<Report()>& ask,
                const CallSite& site) override {
     Report report;
+    options_copied_ = false;
     sum_ = channel_.meet_with(call(occasion, site), [&] {
       report = ask();
       return own_ = make_entry(occasion, report);
@@ -68,6 +69,7 @@ class WorldReplicas final : public Replicas {
 
   void before_update() override {
     if (options_.broadcast_buffers) copy_buffers(world_, parameters_, own_, sum_);
+    drift_.end_step();
     unused_.observe();
   }
 
@@ -93,18 +95,24 @@ class WorldReplicas final : public Replicas {
                              const Optimizers& interrupted) override {
     // Its save() may not cover all that it keeps.
     optimizers_differ_ = optimizers_differ_ || !interrupted.empty();
-    copy_from_sound_rank(world_, parameters_, host.failed(), masters, interrupted);
+    copy_from_sound_rank(world_, parameters_, host.failed(), channel_.joined() && !options_copied_,
+                         masters, interrupted);
+    // A hook may also have left state that is not copied, such as moments, different.
+    drift_.watch();
+    const bool all_failed = channel_.lowest_rank(!host.failed()) == channel_.size();
     const auto error = channel_.blame(host.failure(), "a hook or an optimizer threw",
                                       "all ranks took the same weights and options, and discarded "
                                       "any gradients");
     if (!error) return nullptr;
-    if (host.failure() && !channel_.joined()) return host.failure();
+    if (host.failure() && (all_failed || !channel_.joined())) return host.failure();
     // A joined rank goes on serving, so its host would never hear of it.
     if (host.failure()) channel_.log(error->what());
     return std::make_exception_ptr(*error);
   }
 
   void initialize(const std::function<void()>& action, const CallSite& site) override {
+    // If it throws halfway, the next step finds what rank 0 has written.
+    drift_.expect_initialisation();
     {
       channel_.initializing = true;
       const Scope done([&] { channel_.initializing = false; });
@@ -197,6 +205,7 @@ class WorldReplicas final : public Replicas {
 
     const int leader = sum_.joined > 0 ? channel_.lowest_rank(active) : 0;
     if (sum_.joined > 0 && !copy_options(channel_, parameters_, leader)) refuse_options(true);
+    options_copied_ = true;
     if (sum_.standing.is_final > 0 && (sum_.joined > 0 || !sum_.machine.unanimous())) {
       copy_final_gradients(world_, work, leader);
     }
@@ -216,6 +225,8 @@ class WorldReplicas final : public Replicas {
   Ledger own_;
   Ledger sum_;
   std::uint64_t compared_settings_ = hash_settings({});
+  /// Joined ranks have taken the others' options at that meeting.
+  bool options_copied_ = false;
   bool optimizers_differ_ = false;
 };
 

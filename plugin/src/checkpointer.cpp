@@ -234,9 +234,13 @@ std::optional<fs::path> Checkpointer::resume(const Path& root, const CallSite& s
 
 StateDict Checkpointer::weights(const CallSite& site) {
   if (plugin_.shards_masters()) {
+    const double swapped = plugin_.swaps.active() ? 1 : 0;
     const Scope at_rest = plugin_.rest("reading sharded weights (all ranks must)", site);
+    require(plugin_.world.mean(swapped, 1, "swap_in()") == swapped,
+            "only some ranks are inside swap_in(), so sharded weights would be part average; swap "
+            "on all ranks, or take the average's own weights()");
   } else {
-    plugin_.step.synchronize();
+    plugin_.deliver();
   }
   StateDict state = plugin_.engine.weights(*plugin_.replicas, true);
   check_world(plugin_.world);

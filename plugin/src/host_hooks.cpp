@@ -13,10 +13,12 @@ void HostHooks::describe(Occasion occasion, Report& report) {
           "first");
   report.standing.later_hooks =
       !on_step.empty() || (!deferred_ && !(on_update.empty() && on_overflow.empty()));
-  std::erase_if(settings_, [](const Setting& setting) { return !setting.owner.active(); });
+  std::erase_if(settings_, [&](const Setting& setting) {
+    return !setting.owner.active() || (started_ && !setting.lasts);
+  });
   for (const Setting& setting : settings_) {
     std::string& value = report.settings[setting.name];
-    value += (value.empty() ? "" : " and ") + setting.value;
+    value += (value.empty() ? "" : " and ") + setting.value();
   }
 }
 
@@ -33,6 +35,7 @@ void HostHooks::result_known(HostCode& host, const StepResult& result) {
 }
 
 void HostHooks::end_step(HostCode& host, const StepResult& result) {
+  started_ = true;
   // A joined rank has taken the others' options.
   host.run([&] { share_options(); });
   run(host, on_step, result);
@@ -47,7 +50,12 @@ bool HostHooks::has_prompt_hook() const {
 }
 
 void HostHooks::require_shared(const HookHandle& owner, std::string name, std::string value) {
-  settings_.push_back({owner, std::move(name), std::move(value)});
+  settings_.push_back({owner, std::move(name), [text = std::move(value)] { return text; }, true});
+}
+
+void HostHooks::require_shared_start(const HookHandle& owner, std::string name,
+                                     std::function<std::string()> value) {
+  settings_.push_back({owner, std::move(name), std::move(value), false});
 }
 
 }  // namespace lockstep::detail

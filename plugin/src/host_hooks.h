@@ -35,6 +35,9 @@ class HostHooks final : public StepHooks {
   bool has_prompt_hook() const;
   /// While `owner` is in place, steps refuse ranks that give `name` another value.
   void require_shared(const HookHandle& owner, std::string name, std::string value);
+  /// The same for a value that ranks need share only in the plugin's first step.
+  void require_shared_start(const HookHandle& owner, std::string name,
+                            std::function<std::string()> value);
 
   /// The Plugin's own.
   StandIn* stand_in = nullptr;
@@ -50,7 +53,8 @@ class HostHooks final : public StepHooks {
   struct Setting {
     HookHandle owner;
     std::string name;
-    std::string value;
+    std::function<std::string()> value;
+    bool lasts;
   };
 
   /// Hooks see the options that either side has set, and so does the trainer afterwards.
@@ -65,6 +69,7 @@ class HostHooks final : public StepHooks {
   const WeightSwaps& swaps_;
   bool deferred_;
   std::vector<Setting> settings_;
+  bool started_ = false;
 };
 
 }  // namespace lockstep::detail

@@ -76,7 +76,7 @@ Plugin::PrecisionScope::PrecisionScope(Plugin& plugin)
   // A hook may write to the weights, as it could on the CPU.
   if (self.hooks.has_prompt_hook()) self.deliver();
   self.hooks.before_forward.run();
-  self.engine.before_forward();
+  if (!self.swaps.active()) self.engine.before_forward();
   autocast_.emplace(self.parameters.device().type(), self.config.autocast);
 }
 
@@ -148,8 +148,13 @@ void Plugin::synchronize() {
 torch::optim::Optimizer& Plugin::as_optimizer() {
   Impl& self = impl();
   if (!stand_in_) {
+    const auto rest = [this] {
+      if (!impl_) return;
+      impl_->hooks.share_options();
+      impl_->deliver();
+    };
     auto stand_in = std::make_unique<detail::StandIn>(
-        optimizers(), [this] { step(); }, [this] { impl_ ? synchronize() : void(); });
+        optimizers(), [this] { step(); }, rest);
     self.hooks.stand_in = stand_in.get();
     stand_in_ = std::move(stand_in);
   }

@@ -125,6 +125,9 @@ HookHandle Plugin::add_sampler(const samplers::DistributedSampler& sampler,
   for (std::string key, value; std::getline(words >> std::ws, key, '=') >> value;) {
     impl().hooks.require_shared(state, c10::str(key, " of sampler '", name, "'"), value);
   }
+  // Later, a rank with no item in a last batch may well be an epoch ahead.
+  impl().hooks.require_shared_start(state, c10::str("epoch of sampler '", name, "'"),
+                                    [copy] { return std::to_string(copy->epoch()); });
   return state;
 }
 

@@ -173,6 +173,104 @@ RANKS_TEST(HostFailure, AMetricsSinkThatThrowsReachesAllRanks) {
   }
 }
 
+RANKS_TEST(HostFailure, ALateMetricsSinkThatThrowsInAStepLosesOnlyThatLine) {
+  const Deferral deferral;
+  Trained run(rank);
+  int lines = 0;
+  const auto sink = [&](const auto&) {
+    if (++lines == 1) throw DiskFull();
+  };
+  hooks::MetricsLog log(run.plugin, {}, sink, Timing::late);
+  expect_failure(rank, 0, [&] { run.train(); });
+  run.train(2);
+  log.flush();
+  EXPECT_EQ(lines, rank.number == 0 ? 4 : 0);
+}
+
+RANKS_TEST(HostFailure, ALogThatThrowsChangesNothing) {
+  rank.options.log = [](const std::string&) { throw DiskFull(); };
+  Trained run(rank, {.distributed = {.report_unused_at = 2}});
+  for (int step = 0; step < 3; ++step) {
+    run.plugin.backward(run.net.loss({0}, batch(rank.number, step)));
+    run.plugin.step();
+  }
+  EXPECT_EQ(run.plugin.updates(), 3);
+  expect_replicas_equal(rank.world(), run.net.parameters());
+}
+
+RANKS_TEST(HostFailure, AJoinedRankIsSounderThanAFailedOne, .sizes = {2}) {
+  const auto train = [&](bool fails) {
+    Net net;
+    Tripped<torch::optim::RMSprop> optimizer(net.parameters());
+    Plugin plugin(rank.world(), net, optimizer);
+    std::int64_t ended = 0;
+    plugin.on_step([&](const StepResult&) { ++ended; });
+    optimizer.trip = [&] {
+      if (!fails || rank.number != 0 || plugin.steps() != 2) return;
+      net.weights[0].detach().add_(1);
+      throw DiskFull();
+    };
+    for (int step = 0; step < 3 && rank.number == 0; ++step) {
+      plugin.backward(net.loss(batch(0, step)));
+      if (fails && step == 1) {
+        thrown<DiskFull>([&] { plugin.step(); });
+      } else {
+        plugin.step();
+      }
+    }
+    plugin.join();
+    EXPECT_EQ(ended, 3);
+    return joined(net.parameters());
+  };
+  EXPECT_TRUE(train(true).equal(train(false)));
+}
+
+RANKS_TEST(HostFailure, AJoinedRankThrowsWhatAllRanksThrew) {
+  Trained run(rank);
+  run.plugin.on_step([](const StepResult&) { throw DiskFull(); });
+  thrown<DiskFull>([&] { rank.number == 0 ? run.plugin.join() : run.train(); });
+  run.plugin.save(rank.folder);
+}
+
+RANKS_TEST(HostFailure, ReadersLeaveALateFailureToACollectiveCall) {
+  const Deferral deferral;
+  Trained run(rank);
+  hooks::WeightAverage average(run.plugin, 0.5);
+  run.plugin.on_update([&](const StepResult& result) {
+    if (result.step() == 2 && rank.number == 1) throw DiskFull();
+  });
+  run.train(2);
+  run.plugin.weights();
+  average.weights();
+  static_cast<void>(average.swap_in());
+  expect_failure(rank, 1, [&] { run.train(); });
+}
+
+RANKS_TEST(HostFailure, StateThatWasNotCopiedIsNoticedAtOnce) {
+  Trained run(rank);
+  run.train(3);
+  const HookHandle hook = run.plugin.on_step([&](const StepResult&) {
+    if (rank.number == 1) throw DiskFull();
+    run.optimizer->state().clear();
+  });
+  expect_failure(rank, 1, [&] { run.train(); });
+  hook.remove();
+  EXPECT_THAT(thrown<DivergenceError>([&] { run.train(2); }), mentions("after step 5"));
+}
+
+RANKS_TEST(HostFailure, AnInitialisationThatThrowsHalfwayLeavesNoSplit) {
+  Trained run(rank);
+  run.train(2);
+  const auto halfway = [&] {
+    run.net.weights[0].detach().add_(1);
+    throw DiskFull();
+  };
+  EXPECT_THAT(thrown<std::exception>([&] { run.plugin.initialize(halfway); }),
+              mentions("disk full"));
+  run.train();
+  expect_replicas_equal(rank.world(), run.net.parameters());
+}
+
 RANKS_TEST(HostFailure, StateHooksAheadOfAnAddedPlugin) {
   Trained generator(rank);
   Trained critic(rank, kPluginKinds.back(), 1);

@@ -116,6 +116,58 @@ RANKS_TEST(Rest, InsideTheAverageOnlyWeightsGivesIt) {
   }
 }
 
+RANKS_TEST(Rest, TheAverageKeepsWhatWasWrittenToMasters) {
+  Trained run(rank, kPluginKinds[1]);
+  hooks::WeightAverage average(run.plugin, 0.9);
+  run.train(3);
+  const at::Tensor expected = average.weights().tensors.at("w0");
+  run.plugin.master_params()[0].detach().fill_(0.25);
+  if (rank.number == 0) {
+    const Scope swapped = average.swap_in();
+    run.loss();
+    EXPECT_LE(relative_error(run.net.weights[0], expected), 1.0 / 256);
+  }
+  run.loss();
+  EXPECT_TRUE(run.net.weights[0].eq(0.25).all().item<bool>());
+}
+
+RANKS_TEST(Rest, ShardedWeightsAreNeverPartAverage) {
+  Trained run(rank, kPluginKinds[2]);
+  hooks::WeightAverage average(run.plugin, 0.9);
+  run.train(3);
+  {
+    const Scope swapped = rank.number == 0 ? average.swap_in() : Scope(nullptr);
+    EXPECT_THAT(thrown<UsageError>([&] { run.plugin.weights(); }), mentions("only some ranks"));
+  }
+  const Scope swapped = average.swap_in();
+  EXPECT_LE(
+      relative_error(run.plugin.weights().tensors.at("w0"), average.weights().tensors.at("w0")),
+      1.0 / 256);
+}
+
+RANKS_TEST(Rest, FinalGradientsThatOthersGaveUpDoNotOutlastAJoin) {
+  Trained run(rank);
+  if (rank.number == 0) {
+    run.plugin.backward(run.loss());
+    run.plugin.finalize_gradients();
+    run.optimizer->zero_grad();
+  }
+  run.plugin.join();
+  run.plugin.save(rank.folder);
+  run.train();
+  Trained undisturbed(rank);
+  undisturbed.train();
+  EXPECT_TRUE(run.weights().equal(undisturbed.weights()));
+}
+
+RANKS_TEST(Rest, TheAdviceForASaveWorksWhileAccumulating) {
+  Trained run(rank, {.accumulation_steps = 3});
+  run.plugin.backward(run.loss());
+  EXPECT_THAT(thrown<UsageError>([&] { run.plugin.save(rank.folder); }), mentions("call flush()"));
+  EXPECT_TRUE(run.plugin.flush().applied());
+  run.plugin.save(rank.folder);
+}
+
 RANKS_TEST(Rest, ScopesMayOutliveTheirOwners) {
   Net net;
   const auto optimizer = make_adam(net.parameters());

@@ -32,6 +32,20 @@ RANKS_TEST(SharedSettings, ASamplersOptionIsNamed) {
   EXPECT_EQ(run.plugin.updates(), changes.size());
 }
 
+RANKS_TEST(SharedSettings, SamplersStartInOneEpoch) {
+  Trained run(rank);
+  samplers::DistributedSampler sampler(sampler_options(rank));
+  run.plugin.add_sampler(sampler);
+  sampler.set_epoch(rank.number == 1 ? 5 : 0);
+  EXPECT_THAT(thrown<DivergenceError>([&] { run.train(); }),
+              mentions("epoch of sampler 'sampler' = 5"));
+  sampler.set_epoch(0);
+  run.train();
+  sampler.set_epoch(rank.number);
+  run.train();
+  EXPECT_EQ(run.plugin.updates(), 2);
+}
+
 RANKS_TEST(SharedSettings, RanksMayAddASamplerAtDifferentTimes) {
   for (const int seed : {0, 7}) {
     Trained run(rank);

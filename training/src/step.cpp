@@ -81,6 +81,7 @@ Report Step::report(Occasion occasion) {
   Standing& own = report.standing;
   own.tally = current_.tally;
   own.is_final = is_final();
+  own.followed = current_.followed;
   own.edited = current_.edited;
   own.local = std::ranges::any_of(work_.layout.managed(),
                                   [&](std::size_t i) { return gradients_.slot(i).has_local(); });
@@ -94,32 +95,40 @@ Verdict Step::meet(Occasion occasion, const CallSite& site, std::int64_t samples
     return result;
   };
   Verdict verdict = peers_.meet(occasion, own, site);
-  for (; verdict.host_failed; verdict = peers_.meet(occasion, own, site)) recover();
-  if (verdict.refusal) guarded([&] { std::rethrow_exception(verdict.refusal); });
+  for (; verdict.host_failed; verdict = peers_.meet(occasion, own, site)) fail(recover());
+  fail(verdict.refusal);
   // A joined rank keeps final gradients that the others' hosts have discarded.
   if (verdict.realigned || (is_final() && verdict.sum.is_final == 0)) abandon();
   return verdict;
 }
 
-void Step::conclude(const CallSite& site, const Optimizers& interrupted) {
-  if (peers_.any_failed(host_, "", site)) recover(interrupted);
+void Step::conclude(const CallSite& site) {
+  if (peers_.any_failed(host_, "", site)) fail(recover());
 }
 
-void Step::recover(const Optimizers& interrupted) {
+std::exception_ptr Step::recover(const Optimizers& interrupted) {
   // What hooks wrote to masters must reach the weights before both are copied.
   postponing([&] { updater_.prepare(); });
-  const std::exception_ptr failure = peers_.recover(host_, updater_.masters(), interrupted);
+  std::exception_ptr failure = peers_.recover(host_, updater_.masters(), interrupted);
   host_.clear();
+  return failure;
+}
+
+void Step::fail(const std::exception_ptr& failure) {
   if (failure) guarded([&] { std::rethrow_exception(failure); });
 }
 
 /// A joined rank concludes in a call of its own, so that it can serve the means in others' hooks.
 void Step::follow(Occasion occasion, const CallSite& site) {
-  bool has_hooks = false;
+  Ending ending;
   if (occasion == Occasion::round) run_round(site, 0, {});
-  if (occasion == Occasion::finalize) run_finalize(site);
-  if (occasion == Occasion::step) run_step(site, has_hooks);
+  if (occasion == Occasion::step) run_step(site, ending);
   if (occasion == Occasion::conclusion) conclude(site);
+  if (occasion == Occasion::finalize) {
+    run_finalize(site);
+    current_.followed = true;
+  }
+  fail(ending.failure);
 }
 
 // Final gradients.
@@ -184,9 +193,10 @@ bool Step::finalize(const CallSite& site) {
 StepResult Step::step(const CallSite& site) {
   refuse_reentry("step()");
   if (last_micro_batch()) {
-    bool has_hooks = false;
-    StepResult result = run_step(site, has_hooks);
-    if (has_hooks) conclude(site);
+    Ending ending;
+    StepResult result = run_step(site, ending);
+    if (ending.has_hooks) conclude(site);
+    fail(ending.failure);
     return result;
   }
   peers_.check();
@@ -207,7 +217,7 @@ StepResult Step::flush(const CallSite& site) {
   return step(site);
 }
 
-StepResult Step::run_step(const CallSite& site, bool& has_hooks) {
+StepResult Step::run_step(const CallSite& site, Ending& ending) {
   deliver();
   hooks_.begin_step(host_);
   Verdict verdict = meet(Occasion::step, site);
@@ -222,7 +232,7 @@ StepResult Step::run_step(const CallSite& site, bool& has_hooks) {
     // Hooks that discard every gradient call the step off.
     factor = is_final() ? 1 : 0;
   }
-  has_hooks = verdict.sum.later_hooks > 0;
+  ending.has_hooks = verdict.sum.later_hooks > 0;
 
   const std::int64_t limit = work_.options.max_consecutive_skips;
   const bool last_chance = limit > 0 && progress_.skips + 1 >= limit;
@@ -233,7 +243,7 @@ StepResult Step::run_step(const CallSite& site, bool& has_hooks) {
     finding = "the loss was finite, and the first non-finite gradient was '" +
               gradients_.first_non_finite + "'";
   }
-  StepResult result = update(factor, site);
+  StepResult result = update(factor, site, ending);
   ended_early_ = work_.options.deferred && !last_chance;
   if (!ended_early_) deliver();
   hooks_.end_step(host_, result);
@@ -242,7 +252,7 @@ StepResult Step::run_step(const CallSite& site, bool& has_hooks) {
 }
 
 /// From here on the step counts, however it ends.
-StepResult Step::update(double factor, const CallSite& site) {
+StepResult Step::update(double factor, const CallSite& site, Ending& ending) {
   const std::int64_t number = ++progress_.steps;
   const Scope end([this] {
     abandon();
@@ -260,7 +270,7 @@ StepResult Step::update(double factor, const CallSite& site) {
   peers_.gather_shards(update.sharded, wholes);
   if (!update.unfused.empty()) {
     host_.run([&] { updater_.step_unfused(update); });
-    conclude(site, update.unfused);
+    if (peers_.any_failed(host_, "", site)) ending.failure = recover(update.unfused);
     peers_.align(update.results);
   }
   return StepResult(update.outcome);
@@ -286,7 +296,7 @@ void Step::synchronize() {
 void Step::rest(const std::string& call, const CallSite& site) {
   refuse_reentry(call.c_str());
   deliver();
-  if (peers_.any_failed(host_, call, site)) recover();
+  if (peers_.any_failed(host_, call, site)) fail(recover());
 }
 
 std::optional<std::string> Step::why_unfinished(const std::string& call) {
@@ -295,12 +305,17 @@ std::optional<std::string> Step::why_unfinished(const std::string& call) {
   } catch (const UsageError& error) {
     return error.what();
   }
-  if (!accumulating() && !is_final() && current_.tally.units == 0) return std::nullopt;
+  if (current_.followed || (!accumulating() && !is_final() && current_.tally.units == 0)) {
+    return std::nullopt;
+  }
   return call + " was called " +
          (accumulating() ? "between the micro-batches of a step"
                          : "between a backward and its step") +
          ", whose gradients it cannot hold; call it after a step, or call " +
-         (accumulating() ? "flush()" : "step() or zero_grad()") + " first";
+         (accumulating()       ? "flush()"
+          : last_micro_batch() ? "step() or zero_grad()"
+                               : "flush() or zero_grad()") +
+         " first";
 }
 
 void Step::set_skips(std::int64_t skips) {

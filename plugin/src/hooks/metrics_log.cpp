@@ -69,8 +69,11 @@ void MetricsLog::record(const std::string& name, const at::Tensor& value, std::i
 void MetricsLog::end_step(const StepResult& result) {
   const auto line = std::exchange(current_, std::make_shared<Line>());
   line->result = result;
-  write_finished();
-  finished_ = line;
+  {
+    // The other ranks keep this line whatever the sink does.
+    const Scope kept([&] { finished_ = line; });
+    write_finished();
+  }
   if (timing_ == Timing::prompt || !detail::PluginAccess::impl(plugin_).step.ended_early()) {
     write_finished();
   }

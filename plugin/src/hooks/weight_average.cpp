@@ -86,17 +86,20 @@ void WeightAverage::update(const double* skip) {
 }
 
 Scope WeightAverage::swap_in() {
-  plugin_.synchronize();
+  auto& host = detail::PluginAccess::impl(plugin_);
+  host.deliver();
+  // What was written to the masters belongs to the weights that are put aside.
+  if (!host.swaps.active()) host.engine.before_forward();
   detail::WeightSwaps::Values values;
   for (const auto& [name, parameter] : plugin_.named_parameters()) {
     const auto found = average_.find(name);
     if (found != average_.end()) values.emplace_back(parameter, found->second);
   }
-  return detail::PluginAccess::impl(plugin_).swaps.swap_in(std::move(values));
+  return host.swaps.swap_in(std::move(values));
 }
 
 StateDict WeightAverage::weights() {
-  plugin_.synchronize();
+  detail::PluginAccess::impl(plugin_).deliver();
   StateDict state;
   for (const auto& [name, tensor] : average_) {
     state.tensors[name] = detail::snapshot(tensor, tensor.scalar_type());

@@ -40,7 +40,7 @@ struct WorldOptions {
   /// Ranks then find rank 0 through this key of that store.
   std::optional<std::string> launcher_store_key{};
   Limits limits{};
-  /// Receives each log line, from any thread. Default: standard error.
+  /// Receives each log line, from any thread. Without it, or if it throws: standard error.
   std::function<void(const std::string&)> log{};
   /// What tells this run from others. Ranks that both have one meet only if it is the same.
   std::string run_id{};

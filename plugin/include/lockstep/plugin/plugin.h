@@ -185,14 +185,15 @@ class Plugin {
   //
   // If one of the step's hooks, or an optimizer that is not fused, throws on some ranks, the other
   // hooks still run. All ranks then take a sound rank's weights and options, and throw: the rest a
-  // PeerError, and a joined one nothing. A step that had not yet updated is dropped, and does not
-  // count. What a hook throws between collective calls waits for the plugin's next one.
+  // PeerError. A joined one only logs, unless all ranks failed. A step that had not yet updated is
+  // dropped, and does not count. What a hook throws between collective calls waits for the plugin's
+  // next one.
 
   /// Around each precision scope, on the rank that opens it, so they make no collective call.
   HookHandle before_forward(std::function<void()> hook);
   HookHandle after_forward(std::function<void()> hook);
   /// At the start of each step, after all hooks of the step before. The optimizers then have the
-  /// learning rates that this step uses.
+  /// learning rates that this step uses. It makes no collective call if ranks may have joined.
   HookHandle before_step(std::function<void()> hook);
   /// When the gradients become final, before clipping. They may be non-finite.
   HookHandle on_gradients(std::function<void()> hook);

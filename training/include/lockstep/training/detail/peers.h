@@ -28,6 +28,8 @@ struct Standing {
   /// Of the backward that opens this round.
   std::int64_t opening_samples = 0;
   std::int64_t is_final = 0;
+  /// They became so while this rank had joined.
+  std::int64_t followed = 0;
   std::int64_t edited = 0;
   /// Some gradient has not been averaged.
   std::int64_t local = 0;

@@ -94,7 +94,16 @@ class Step final : private Member, private PlainListener {
     bool declined = false;
     /// Final gradients are of at least one sample.
     bool applies = false;
+    /// They became final in other ranks' call, so this rank's host does not know of them.
+    bool followed = false;
     bool loss_not_finite = false;
+  };
+
+  /// What a step leaves to the call that made it.
+  struct Ending {
+    bool has_hooks = false;
+    /// An optimizer's, which waits for the step's hooks.
+    std::exception_ptr failure{};
   };
 
   void follow(Occasion occasion, const CallSite& site) override;
@@ -129,10 +138,11 @@ class Step final : private Member, private PlainListener {
   double reduce(const Standing& sum);
   void make_final(double factor);
   bool run_finalize(const CallSite& site);
-  StepResult run_step(const CallSite& site, bool& has_hooks);
-  StepResult update(double factor, const CallSite& site);
-  void conclude(const CallSite& site, const Optimizers& interrupted = {});
-  void recover(const Optimizers& interrupted = {});
+  StepResult run_step(const CallSite& site, Ending& ending);
+  StepResult update(double factor, const CallSite& site, Ending& ending);
+  void conclude(const CallSite& site);
+  std::exception_ptr recover(const Optimizers& interrupted = {});
+  void fail(const std::exception_ptr& failure);
   void set_skips(std::int64_t skips);
   [[noreturn]] void fail_overflows(const std::string& finding, const StepResult& result,
                                    const CallSite& site);
