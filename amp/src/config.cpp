@@ -132,6 +132,7 @@ bool Config::casts(const NamedTensor& entry, bool is_buffer) const {
 
 lockstep::detail::StepOptions Config::step_options() const {
   return {.accumulation_steps = options.accumulation_steps,
+          .summed = options.summed_loss,
           .max_consecutive_skips = options.max_consecutive_skips,
           .scaled = scaled,
           .masters = masters,
@@ -156,6 +157,7 @@ std::vector<std::string> Config::describe() const {
           c10::str("norm_type = ", options.norm_type == GradNorm::l2 ? "l2" : "max"),
           "max_grad_value = " + optional(options.max_grad_value),
           c10::str("accumulation_steps = ", options.accumulation_steps),
+          c10::str("summed_loss = ", options.summed_loss),
           c10::str("max_consecutive_skips = ", options.max_consecutive_skips)};
 }
 

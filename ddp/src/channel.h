@@ -136,6 +136,8 @@ class Channel : public std::enable_shared_from_this<Channel> {
   /// Rank 0 runs data-dependent initialisation alone.
   bool initializing = false;
   std::int64_t sync_norm_layers = 0;
+  std::int64_t gathers_with_grad = 0;
+  bool logged_dropped_gradient = false;
 
  private:
   struct Header {

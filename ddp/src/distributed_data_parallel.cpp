@@ -10,11 +10,14 @@ struct DistributedDataParallel::Impl {
        const DataParallelOptions& options, const CallSite& site)
       : world(of),
         parameters(models, optimizers),
-        work(parameters, detail::distribute({.accumulation_steps = options.accumulation_steps},
+        work(parameters, detail::distribute({.accumulation_steps = options.accumulation_steps,
+                                             .summed = options.summed_loss},
                                             world, options.distributed)),
-        replicas(detail::Replicas::attach(
-            world, work, options.distributed,
-            {c10::str("accumulation_steps = ", options.accumulation_steps)}, site)) {}
+        replicas(
+            detail::Replicas::attach(world, work, options.distributed,
+                                     {c10::str("accumulation_steps = ", options.accumulation_steps),
+                                      c10::str("summed_loss = ", options.summed_loss)},
+                                     site)) {}
 
   static DataParallelResult convert(const StepResult& result) {
     using Kind = DataParallelResult::Kind;

@@ -1,50 +1,11 @@
 #include <ATen/ATen.h>
 #include <lockstep/core/detail/text.h>
 #include <lockstep/ddp/sync_batch_norm.h>
-#include <torch/csrc/autograd/custom_function.h>
 
 #include "channel.h"
+#include "sum_over_ranks.h"
 
 namespace lockstep::ddp {
-namespace {
-
-using torch::autograd::AutogradContext;
-
-/// One layer's line to the other ranks.
-struct NormLine : torch::CustomClassHolder {
-  NormLine(World owner, std::string layer) : world(std::move(owner)), name(std::move(layer)) {}
-
-  at::Tensor sum(const at::Tensor& values, const char* direction) const {
-    detail::Channel& channel = detail::WorldAccess::channel(world);
-    if (channel.initializing) return values.clone();
-    // A rank in the middle of a pass has no whole gradients to serve a round with.
-    channel.meet({.what = c10::str("the ", direction, " of ", name), .site = {}, .serves = false});
-    at::Tensor total = values.clone(c10::MemoryFormat::Contiguous);
-    channel.all_reduce(total, ReduceOp::sum);
-    return total;
-  }
-
-  World world;
-  std::string name;
-};
-
-/// A sum over ranks. Each rank's loss depends on it, so its gradient is a sum over ranks too.
-struct SumOverRanks : torch::autograd::Function<SumOverRanks> {
-  static at::Tensor forward(AutogradContext* context, const at::Tensor& values,
-                            const c10::intrusive_ptr<NormLine>& line, const char* direction) {
-    context->saved_data["line"] = c10::IValue::make_capsule(line);
-    return line->sum(values, direction);
-  }
-
-  static torch::autograd::variable_list backward(AutogradContext* context,
-                                                 torch::autograd::variable_list grads) {
-    const auto line =
-        c10::static_intrusive_pointer_cast<NormLine>(context->saved_data["line"].toCapsule());
-    return {apply(grads[0], line, "backward"), {}, {}};
-  }
-};
-
-}  // namespace
 
 SyncBatchNormImpl::SyncBatchNormImpl(World world, const torch::nn::BatchNormOptions& norm_options)
     : options(norm_options),
@@ -71,7 +32,6 @@ at::Tensor SyncBatchNormImpl::forward(const at::Tensor& input) {
     return at::batch_norm(input, weight, bias, running_mean, running_var,
                           !options.track_running_stats(), 0, options.eps(), true);
   }
-  detail::WorldAccess::channel(world_).backward_communicates = true;
 
   const at::Tensor x = input.to(c10::promoteTypes(input.scalar_type(), c10::kFloat));
   std::vector<std::int64_t> others{0};
@@ -87,11 +47,10 @@ at::Tensor SyncBatchNormImpl::forward(const at::Tensor& input) {
   const at::Tensor c = centre.to(c10::kDouble);
   const at::Tensor first = offsets.sum(others).to(c10::kDouble);
   const at::Tensor second = offsets.square().sum(others).to(c10::kDouble);
-  const at::Tensor total = SumOverRanks::apply(
+  const at::Tensor total = detail::sum_over_ranks(
+      world_,
       at::stack({at::full_like(c, count), first + count * c, second + (2 * first + count * c) * c}),
-      c10::make_intrusive<NormLine>(
-          world_, c10::str("SyncBatchNorm number ", number_, " (", channels, " channels)")),
-      "forward");
+      c10::str("SyncBatchNorm number ", number_, " (", channels, " channels)"));
   const at::Tensor n = total[0].detach();
   const at::Tensor mean = total[1] / n.clamp_min(1);
   const at::Tensor variance = (total[2] / n.clamp_min(1) - mean.square()).clamp_min(0);

@@ -9,6 +9,7 @@
 #include "channel.h"
 #include "net/ranks.h"
 #include "signals.h"
+#include "sum_over_ranks.h"
 
 namespace lockstep {
 namespace {
@@ -34,6 +35,10 @@ void check_operand(const World& world, const at::Tensor& tensor, const char* cal
 void check_root(const World& world, int root) {
   require(root >= 0 && root < world.size(), "broadcast was given root ", root,
           "; the ranks are 0 to ", world.size() - 1);
+}
+
+bool records_gradient(const at::Tensor& tensor) {
+  return tensor.requires_grad() && c10::GradMode::is_enabled();
 }
 
 /// A type that both back ends can reduce, and in which a half sum does not overflow on the way.
@@ -112,6 +117,11 @@ std::string World::broadcast(const std::string& text, int root, const CallSite& 
 
 std::vector<at::Tensor> World::all_gather(const at::Tensor& tensor, const CallSite& site) const {
   check_operand(*this, tensor, "all_gather");
+  if (records_gradient(tensor) && !std::exchange(channel_->logged_dropped_gradient, true)) {
+    channel_->log("all_gather() at " + detail::name_site(site) +
+                  " drops its tensor's gradient; use all_gather_with_grad() in a loss, or pass "
+                  "detach() if none is wanted");
+  }
   const bool scalar = tensor.dim() == 0;
   channel_->meet({c10::str("all_gather(", scalar ? "" : "rows of ",
                            name_tensor(tensor, tensor.sizes().slice(scalar ? 0 : 1)), ")"),
@@ -134,6 +144,22 @@ std::vector<at::Tensor> World::all_gather(const at::Tensor& tensor, const CallSi
   for (int r = 0; r < size(); ++r)
     tensors.push_back(scalar ? all[r][0] : all[r].narrow(0, 0, rows[r]));
   return tensors;
+}
+
+at::Tensor World::all_gather_with_grad(const at::Tensor& tensor, const CallSite& site) const {
+  check_operand(*this, tensor, "all_gather_with_grad");
+  const at::Tensor own = at::atleast_1d(tensor);
+  if (channel_->initializing) return own.clone();
+  const auto recording = channel_->meet({"all_gather_with_grad()", site}, [&] {
+    return detail::Channel::Counts{records_gradient(own) ? 1 : 0};
+  });
+  std::vector<at::Tensor> parts = all_gather(own.detach(), site);
+  if (recording[0] == 0) return at::cat(parts);
+  // A rank with no gradient of its own, as with an empty batch, still has some for the others.
+  parts[rank()] = own.requires_grad() ? own : own.detach().requires_grad_();
+  return detail::sum_gradient_over_ranks(
+      *this, at::cat(parts),
+      c10::str("all_gather_with_grad() number ", ++channel_->gathers_with_grad));
 }
 
 std::vector<std::string> World::all_gather(const std::string& text, const CallSite& site) const {

@@ -21,7 +21,8 @@ amp::Options amp_options(const World& world, const PluginOptions& options) {
           .max_grad_value = options.max_grad_value,
           .accumulation_steps = options.accumulation_steps,
           .max_consecutive_skips = options.max_consecutive_skips,
-          .log = [world](const std::string& line) { detail::log(world, line); }};
+          .log = [world](const std::string& line) { detail::log(world, line); },
+          .summed_loss = options.summed_loss};
 }
 
 std::vector<std::string> settings_of(const amp::detail::Config& config, bool sharded) {

@@ -143,7 +143,8 @@ double Step::reduce(const Standing& sum) {
             "some backward calls of this step gave a sample count and some did not, so they cannot "
             "be weighted; pass {.samples = n} to all of them, on all ranks, or to none");
     if (total.units == 0) return 0.0;
-    double factor = work_.options.ranks / static_cast<double>(total.units);
+    double factor = work_.options.ranks;
+    if (!work_.options.summed) factor /= static_cast<double>(total.units);
     if (total.declared > 0) {
       const double share = static_cast<double>(total.samples) / work_.options.ranks;
       factor = progress_.reference / share;
@@ -151,8 +152,9 @@ double Step::reduce(const Standing& sum) {
       progress_.reference = share;
     }
     require(sum.edited == 0 || factor == 1,
-            "gradients were edited before their divisor was applied (accumulation, sample counts "
-            "or a rank without a backward); call finalize_gradients() before editing them, or clip "
+            "gradients were edited before their divisor was applied (accumulation, sample counts, "
+            "a summed loss or a rank without a backward); call finalize_gradients() before editing "
+            "them, or clip "
             "with the max_grad_norm option");
     return factor;
   });

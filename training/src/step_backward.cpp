@@ -51,7 +51,9 @@ void Step::average(const std::function<void(BackwardListener*)>& backward) {
 
 void Step::run_backward(const BackwardPass& pass, BackwardListener* listener) {
   const at::Tensor& loss = pass.loss;
-  const auto samples = pass.options.samples;
+  auto samples = pass.options.samples;
+  // A sum has its weight already.
+  if (work_.options.summed && samples > 0) samples.reset();
   const bool differentiable = loss.defined() && loss.requires_grad();
   require(!is_final(), "backward was called after finalize_gradients(); call step() first");
   require(samples.value_or(0) >= 0, "samples is ", samples.value_or(0), "; it must be 0 or more");

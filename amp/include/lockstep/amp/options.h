@@ -74,6 +74,8 @@ struct Options {
   std::int64_t max_consecutive_skips = 50;
   /// Receives each log line. Default: standard error.
   std::function<void(const std::string&)> log{};
+  /// Each loss is a sum over its samples, so a step adds up ranks and micro-batches.
+  bool summed_loss = false;
 };
 
 }  // namespace amp

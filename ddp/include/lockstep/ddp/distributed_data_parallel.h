@@ -14,6 +14,7 @@ struct DataParallelOptions {
   /// One in this many calls of step() updates, with the mean of the micro-batches' gradients.
   std::int64_t accumulation_steps = 1;
   Options distributed{};
+  bool summed_loss = false;
 };
 
 /// What one call of step() did: the part of StepResult that needs no look at the gradients.

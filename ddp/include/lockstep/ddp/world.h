@@ -28,7 +28,8 @@ enum class ReduceOp : std::uint8_t { sum, mean, min, max, product };
 /// a rank is gone or never arrives. After these three, every collective throws.
 ///
 /// Tensors are on the CPU or on device(). On a GPU the work is queued on the current stream.
-/// Collectives record no gradient. A bad argument throws UsageError before anything is sent.
+/// Only all_gather_with_grad() records a gradient. A bad argument throws UsageError before anything
+/// is sent.
 class World {
  public:
   /// Collective. Meets the other ranks, or throws RendezvousError. One rank opens no socket.
@@ -59,6 +60,10 @@ class World {
 
   /// Collective. Every rank's tensor, in rank order. They may differ in their first dimension.
   std::vector<at::Tensor> all_gather(const at::Tensor& tensor, const CallSite& site = {}) const;
+  /// Collective. The same, joined along the first dimension, for a loss over the whole batch. Its
+  /// backward is collective too, and gives each rank the sum of all ranks' gradients for its rows.
+  /// Inside Plugin::initialize() it gives this rank's rows alone.
+  at::Tensor all_gather_with_grad(const at::Tensor& tensor, const CallSite& site = {}) const;
   /// Collective. Every rank's text, in rank order.
   std::vector<std::string> all_gather(const std::string& text, const CallSite& site = {}) const;
 

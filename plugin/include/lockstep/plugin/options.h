@@ -24,6 +24,8 @@ struct PluginOptions {
   /// Each rank keeps and updates 1/N of the masters and moments. Only for Adam, AdamW and SGD.
   bool shard_optimizer = false;
   ddp::Options distributed{};
+  /// Each loss is a sum over its samples, so a step adds up ranks and micro-batches.
+  bool summed_loss = false;
 };
 
 struct SaveOptions {

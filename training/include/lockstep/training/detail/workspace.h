@@ -7,6 +7,8 @@ namespace lockstep::detail {
 struct StepOptions {
   int ranks = 1;
   std::int64_t accumulation_steps = 1;
+  /// Losses add up, over ranks and micro-batches.
+  bool summed = false;
   /// 0 for no limit.
   std::int64_t max_consecutive_skips = 0;
   /// 0 for never.
