@@ -134,7 +134,7 @@ configure() {
 case "${1:-}" in
   python) exec echo "$python" ;;
   clusters)
-    need_packages openmpi-bin iproute2 util-linux
+    need_packages openmpi-bin libopenmpi-dev iproute2 util-linux
     exit
     ;;
   build | test | lint) ;;

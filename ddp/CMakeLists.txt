@@ -2,7 +2,8 @@ add_subdirectory(launcher)
 
 lockstep_add_module(ddp
   src/backend/c10d_transport.cpp src/backend/gloo.cpp
-  src/net/activity.cpp src/net/monitor.cpp src/net/rendezvous.cpp src/net/socket.cpp
+  src/net/activity.cpp src/net/introduction.cpp src/net/monitor.cpp src/net/rendezvous.cpp
+  src/net/socket.cpp
   src/alignment.cpp src/channel.cpp src/distributed_data_parallel.cpp src/drift_guard.cpp
   src/exchange.cpp src/guards.cpp src/headers.cpp src/ledger.cpp src/reducer.cpp src/replicas.cpp
   src/signals.cpp src/sum_over_ranks.cpp src/sync_batch_norm.cpp src/unused_report.cpp
@@ -12,8 +13,8 @@ set_source_files_properties(src/backend/gloo.cpp PROPERTIES
   INCLUDE_DIRECTORIES "${CMAKE_CURRENT_SOURCE_DIR}/src/backend/gloo_declarations"
   COMPILE_DEFINITIONS USE_C10D_GLOO SKIP_UNITY_BUILD_INCLUSION ON)
 set_source_files_properties(
-  src/net/activity.cpp src/net/monitor.cpp src/net/rendezvous.cpp src/net/socket.cpp src/signals.cpp
-  PROPERTIES SKIP_PRECOMPILE_HEADERS ON)
+  src/net/activity.cpp src/net/introduction.cpp src/net/monitor.cpp src/net/rendezvous.cpp
+  src/net/socket.cpp src/signals.cpp PROPERTIES SKIP_PRECOMPILE_HEADERS ON)
 
 if(LOCKSTEP_CUDA)
   target_sources(lockstep_ddp PRIVATE src/backend/nccl.cpp)

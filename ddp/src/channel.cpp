@@ -13,6 +13,7 @@
 #include <future>
 #include <thread>
 
+#include "net/introduction.h"
 #include "net/ranks.h"
 
 namespace lockstep::detail {
@@ -67,10 +68,12 @@ std::string name_site(const CallSite& site) {
 Channel::Channel(WorldOptions options) : options_(std::move(options)) {
   check_world_options(options_);
   options_.log = make_log(options_);
+  Socket listener = options_.broadcast && size() > 1 ? introduce(options_) : Socket();
+  options_.broadcast = nullptr;
   options_.device = choose_device(options_);
   if (size() == 1) return;
   try {
-    connect();
+    connect(std::move(listener));
   } catch (const Error&) {
     throw;
   } catch (const std::exception&) {
@@ -89,10 +92,10 @@ Channel::Channel(WorldOptions options) : options_(std::move(options)) {
   }
 }
 
-void Channel::connect() {
+void Channel::connect(Socket listener) {
   std::optional<PortDirectory> directory;
   if (options_.launcher_store_key) directory = launcher_directory(options_);
-  Meeting meeting = meet_ranks(options_, directory ? &*directory : nullptr);
+  Meeting meeting = meet_ranks(options_, directory ? &*directory : nullptr, std::move(listener));
   const auto current = [this] {
     const std::lock_guard lock(backends_mutex_);
     return backends_;

@@ -154,7 +154,7 @@ class Channel : public std::enable_shared_from_this<Channel> {
     Counts counts{};
   };
 
-  void connect();
+  void connect(Socket listener);
   Backends await_backends(Meeting meeting);
   void leave();
   Header make_header(const Call& call) const;

@@ -126,6 +126,16 @@ void read_limit(Seconds& limit, const char* name) {
   limit = Seconds(number_in(name, 1e-3, 1e7, "a number of seconds from 0.001 to 10000000"));
 }
 
+void read_own_variables(WorldOptions& options) {
+  options.run_id = variable("LOCKSTEP_RUN_ID").value_or(options.run_id);
+  read_device(options);
+  options.network_interface = variable("LOCKSTEP_INTERFACE").value_or("");
+  read_limit(options.limits.rendezvous, "LOCKSTEP_RENDEZVOUS_SECONDS");
+  read_limit(options.limits.heartbeat, "LOCKSTEP_HEARTBEAT_SECONDS");
+  read_limit(options.limits.stall, "LOCKSTEP_STALL_SECONDS");
+  read_limit(options.limits.report, "LOCKSTEP_REPORT_SECONDS");
+}
+
 }  // namespace
 }  // namespace lockstep::environment
 
@@ -148,13 +158,14 @@ WorldOptions WorldOptions::from_env() {
     // Each process would train alone, and all would write the same files.
     refuse_variable("RANK", "set under this MPI: export RANK=$PMI_RANK WORLD_SIZE=$PMI_SIZE");
   }
-  options.run_id = variable("LOCKSTEP_RUN_ID").value_or(options.run_id);
-  read_device(options);
-  options.network_interface = variable("LOCKSTEP_INTERFACE").value_or("");
-  read_limit(options.limits.rendezvous, "LOCKSTEP_RENDEZVOUS_SECONDS");
-  read_limit(options.limits.heartbeat, "LOCKSTEP_HEARTBEAT_SECONDS");
-  read_limit(options.limits.stall, "LOCKSTEP_STALL_SECONDS");
-  read_limit(options.limits.report, "LOCKSTEP_REPORT_SECONDS");
+  read_own_variables(options);
+  return options;
+}
+
+WorldOptions WorldOptions::from_peers(int rank, int size, Broadcast broadcast) {
+  if (!broadcast) throw UsageError("the broadcast is an empty std::function; pass a callable");
+  WorldOptions options{.rank = rank, .size = size, .broadcast = std::move(broadcast)};
+  environment::read_own_variables(options);
   return options;
 }
 

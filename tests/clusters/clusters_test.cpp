@@ -153,5 +153,48 @@ TEST_F(TwoHosts, MpirunOnOneAndOnBoth) {
   expect_oracle_losses("both", step_range(1, 12));
 }
 
+class MpiProgram : public TwoHosts {
+ protected:
+  void SetUp() override {
+    TwoHosts::SetUp();
+    if (IsSkipped()) return;
+    if (run("ldd $(command -v test_trainer) | grep libmpi && mpirun -V | grep 'Open MPI'").status !=
+        0) {
+      GTEST_SKIP() << "the trainer was built without Open MPI";
+    }
+  }
+
+  std::string with_mpi(const std::string& script) const {
+    return in_network(R"sh(
+      export TRAINER_USES_MPI=1
+      mpi() {
+        on alpha mpirun --mca plm_rsh_agent remote-shell --mca btl tcp,self --mca pml ob1 \
+          --mca btl_tcp_if_include front --mca oob_tcp_if_include front \
+          --bind-to none --oversubscribe -x TRAINER_USES_MPI "$@"
+      }
+    )sh" + script);
+  }
+};
+
+TEST_F(MpiProgram, NeedsNoAddressOrPort) {
+  const Transcript result = succeed(with_mpi(R"sh(
+    # As with Docker, both hosts have one address that leads nowhere.
+    for host in alpha beta; do ip -n $host address add 172.17.0.1/32 dev lo; done
+    mpi -n 2 test_trainer out=one steps=5 then steps=12
+    mpi -n 3 -H alpha:1,beta:2 test_trainer out=both)sh"));
+  EXPECT_THAT(result.out,
+              AllOf(HasSubstr("rank 1 is local rank 1"), HasSubstr("rank 2 is local rank 0")));
+  expect_oracle_losses("one", step_range(1, 12));
+  expect_oracle_losses("both", step_range(1, 12));
+}
+
+TEST_F(MpiProgram, NamesARankThatIsCutOff) {
+  const Transcript result = run(with_mpi(R"sh(
+    ip -n alpha link set back down
+    mpi -n 2 -H alpha:1,beta:1 -x LOCKSTEP_INTERFACE=back test_trainer)sh"));
+  EXPECT_NE(result.status, 0);
+  EXPECT_THAT(result.err, HasSubstr("rank 1 reaches none of rank 0's IPv4 addresses"));
+}
+
 }  // namespace
 }  // namespace lockstep::shell_test

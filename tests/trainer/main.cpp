@@ -18,6 +18,10 @@
 
 #include "task.h"
 
+#ifdef TRAINER_HAS_MPI
+#include <mpi.h>
+#endif
+
 namespace {
 
 using lockstep::samplers::DistributedSampler;
@@ -153,14 +157,36 @@ void train(const lockstep::World& world, const Settings& settings) {
             << std::flush;
 }
 
+/// With TRAINER_USES_MPI set, it is an MPI program, whose ranks count from the other end.
+lockstep::WorldOptions world_options() {
+#ifdef TRAINER_HAS_MPI
+  if (std::getenv("TRAINER_USES_MPI") != nullptr) {
+    MPI_Init(nullptr, nullptr);
+    std::atexit([] { MPI_Finalize(); });
+    int rank = 0;
+    int size = 0;
+    MPI_Comm_rank(MPI_COMM_WORLD, &rank);
+    MPI_Comm_size(MPI_COMM_WORLD, &size);
+    return lockstep::WorldOptions::from_peers(
+        size - 1 - rank, size, [size](void* data, std::size_t bytes, int root) {
+          MPI_Bcast(data, static_cast<int>(bytes), MPI_BYTE, size - 1 - root, MPI_COMM_WORLD);
+        });
+  }
+#endif
+  return lockstep::WorldOptions::from_env();
+}
+
 }  // namespace
 
 int main(int argc, char** argv) {
   try {
-    auto options = lockstep::WorldOptions::from_env();
+    auto options = world_options();
     options.device = torch::kCPU;
     const lockstep::World world(options);
     world.stop_on_signals();
+    if (options.broadcast) {
+      std::cout << c10::str("rank ", world.rank(), " is local rank ", world.local_rank(), "\n");
+    }
     Settings settings;
     for (const std::string& word : std::vector<std::string>(argv + 1, argv + argc)) {
       if (word == "then") {

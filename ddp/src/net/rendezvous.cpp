@@ -24,8 +24,9 @@ std::string endpoint(const WorldOptions& options, int port) {
 /// Rank 0's side.
 class Host {
  public:
-  Host(const WorldOptions& options, const PortDirectory* directory)
-      : options_(options), links_(options.size) {
+  Host(const WorldOptions& options, const PortDirectory* directory, Socket listener)
+      : options_(options), listener_(std::move(listener)), links_(options.size) {
+    if (listener_) return;
     const int port = directory != nullptr ? 0 : options.port;
     try {
       listener_ = listen_on(options.address, port);
@@ -208,8 +209,9 @@ Meeting visit_host(const WorldOptions& options, const PortDirectory* directory) 
 
 }  // namespace
 
-Meeting meet_ranks(const WorldOptions& options, const PortDirectory* directory) {
-  return options.rank == 0 ? Host(options, directory).run() : visit_host(options, directory);
+Meeting meet_ranks(const WorldOptions& options, const PortDirectory* directory, Socket listener) {
+  return options.rank == 0 ? Host(options, directory, std::move(listener)).run()
+                           : visit_host(options, directory);
 }
 
 }  // namespace lockstep::detail

@@ -30,7 +30,7 @@ struct Meeting {
   Socket store_listener;
 };
 
-/// Throws RendezvousError. `options.log` is set.
-Meeting meet_ranks(const WorldOptions& options, const PortDirectory* directory);
+/// Throws RendezvousError. `options.log` is set. Rank 0 may have its `listener` already.
+Meeting meet_ranks(const WorldOptions& options, const PortDirectory* directory, Socket listener);
 
 }  // namespace lockstep::detail

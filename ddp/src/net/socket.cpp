@@ -1,5 +1,6 @@
 #include "net/socket.h"
 
+#include <ifaddrs.h>
 #include <netdb.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
@@ -71,6 +72,20 @@ std::pair<std::string, int> Socket::local_end() const {
 
 bool is_loopback(const std::string& numeric_address) {
   return numeric_address.starts_with("127.") || numeric_address == "::1";
+}
+
+std::vector<std::string> outward_addresses(const std::string& network_interface) {
+  ifaddrs* list = nullptr;
+  if (getifaddrs(&list) != 0) return {};
+  const std::unique_ptr<ifaddrs, decltype(&freeifaddrs)> owner(list, &freeifaddrs);
+  std::vector<std::string> addresses;
+  for (const ifaddrs* entry = list; entry != nullptr; entry = entry->ifa_next) {
+    if (entry->ifa_addr == nullptr || entry->ifa_addr->sa_family != AF_INET) continue;
+    if (!network_interface.empty() && network_interface != entry->ifa_name) continue;
+    std::string address = numeric_end(entry->ifa_addr, sizeof(sockaddr_in)).first;
+    if (!is_loopback(address)) addresses.push_back(std::move(address));
+  }
+  return addresses;
 }
 
 Socket listen_on(const std::string& host, int port) {

@@ -36,6 +36,8 @@ class Socket {
 };
 
 bool is_loopback(const std::string& numeric_address);
+/// This machine's IPv4 addresses other than loopback: those of one interface, if it is named.
+std::vector<std::string> outward_addresses(const std::string& network_interface);
 
 /// Listens on the address that `host` names; port 0 picks one. Throws std::runtime_error.
 Socket listen_on(const std::string& host, int port);

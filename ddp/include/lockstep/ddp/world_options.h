@@ -3,6 +3,7 @@
 #include <c10/core/Device.h>
 
 #include <chrono>
+#include <cstddef>
 #include <functional>
 #include <optional>
 #include <string>
@@ -22,6 +23,9 @@ struct Limits {
   /// Before waiting ranks log whom they wait for.
   Seconds report{15};
 };
+
+/// Copies `bytes` bytes at `data` from rank `root` to all ranks, as MPI_Bcast does.
+using Broadcast = std::function<void(void* data, std::size_t bytes, int root)>;
 
 /// Who this process is, and where it meets the others.
 struct WorldOptions {
@@ -44,10 +48,16 @@ struct WorldOptions {
   std::function<void(const std::string&)> log{};
   /// What tells this run from others. Ranks that both have one meet only if it is the same.
   std::string run_id{};
+  /// For a host whose processes already know each other. The ranks then find rank 0 through it,
+  /// and `address`, `port` and `local_rank` are worked out. It is called only while the World is
+  /// made, on that thread.
+  Broadcast broadcast{};
 
   /// Reads what lockstep-run, torchrun, srun or mpirun put in the environment; with none of them,
   /// one process. Throws UsageError for an incomplete or malformed environment.
   static WorldOptions from_env();
+  /// These three, and of the environment only Lockstep's own variables.
+  static WorldOptions from_peers(int rank, int size, Broadcast broadcast);
 };
 
 }  // namespace lockstep
