@@ -79,7 +79,8 @@ class Bench:
     smoke: bool
 
     def contender(self, side: str, workload: str, ranks: int = 1, **settings: Any) -> Contender:
-        job = {"side": side, "workload": workload, "device": self.device, "lr": 1e-4} | settings
+        job: dict[str, Any] = {"side": side, "workload": workload, "device": self.device}
+        job |= {"lr": 1e-4} | settings
         if self.smoke:
             toy = TOY if "blocks" in job.get("model", TOY) else TOY_WAVEGLOW
             job |= {"model": toy, "frames": 2, "elements": 1 << 16}

@@ -30,6 +30,8 @@ else()
   add_compile_options($<$<CONFIG:>:-O2>)
 endif()
 
+# Also for the parts that do not link LibTorch, since they share strings with those that do.
+add_compile_definitions(${LOCKSTEP_TORCH_ABI})
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wshadow>")
 if(LOCKSTEP_WERROR)
   add_compile_options($<$<COMPILE_LANGUAGE:CXX>:-Werror>

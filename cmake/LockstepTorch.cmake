@@ -4,8 +4,9 @@
 # without a full toolkit even for targets that only link.
 include_guard(GLOBAL)
 
-# Sets LOCKSTEP_TORCH_ROOT, LOCKSTEP_TORCH_VERSION and LOCKSTEP_TORCH_HAS_CUDA, or else
-# LOCKSTEP_TORCH_PROBLEM. The arguments are folders to try when the user names none.
+# Sets LOCKSTEP_TORCH_ROOT, LOCKSTEP_TORCH_VERSION, LOCKSTEP_TORCH_HAS_CUDA and
+# LOCKSTEP_TORCH_ABI, or else LOCKSTEP_TORCH_PROBLEM.
+# The arguments are folders to try when the user names none.
 function(lockstep_find_torch)
   # A parent's find_package(Torch) comes first. Python's torch.utils.cmake_prefix_path is two
   # levels too deep.
@@ -36,9 +37,9 @@ function(lockstep_find_torch)
     set(LOCKSTEP_TORCH_PROBLEM "${library} has no headers in ${root}/include. Name a whole \
 LibTorch with -DCMAKE_PREFIX_PATH=/path/to/libtorch." PARENT_SCOPE)
     return()
-  elseif(version VERSION_LESS 2.11)
+  elseif(version VERSION_LESS 2.3)
     set(LOCKSTEP_TORCH_PROBLEM "The LibTorch in ${root} is version ${version}, and Lockstep needs \
-2.11 or newer. Name a newer one with -DCMAKE_PREFIX_PATH=/path/to/libtorch." PARENT_SCOPE)
+2.3 or newer. Name a newer one with -DCMAKE_PREFIX_PATH=/path/to/libtorch." PARENT_SCOPE)
     return()
   endif()
 
@@ -46,6 +47,13 @@ LibTorch with -DCMAKE_PREFIX_PATH=/path/to/libtorch." PARENT_SCOPE)
   if(EXISTS "${root}/lib/libtorch_cuda.so")
     set(has_cuda ON)
   endif()
+  # PyPI's wheels have the C++ library's old std::string up to 2.6. Otherwise this stays empty.
+  set(abi "")
+  if(EXISTS "${root}/share/cmake/Torch/TorchConfig.cmake")
+    file(READ "${root}/share/cmake/Torch/TorchConfig.cmake" config)
+    string(REGEX MATCH "_GLIBCXX_USE_CXX11_ABI=0" abi "${config}")
+  endif()
+  set(LOCKSTEP_TORCH_ABI "${abi}" CACHE INTERNAL "")
   set(LOCKSTEP_TORCH_PROBLEM "" PARENT_SCOPE)
   set(LOCKSTEP_TORCH_ROOT "${root}" CACHE INTERNAL "")
   set(LOCKSTEP_TORCH_VERSION "${version}" CACHE INTERNAL "")
@@ -60,6 +68,7 @@ function(lockstep_import_torch)
   target_include_directories(lockstep::torch INTERFACE
     "${root}/include" "${root}/include/torch/csrc/api/include")
   target_compile_features(lockstep::torch INTERFACE cxx_std_20)
+  target_compile_definitions(lockstep::torch INTERFACE ${LOCKSTEP_TORCH_ABI})
   target_link_libraries(lockstep::torch INTERFACE
     "${root}/lib/libtorch_cpu.so" "${root}/lib/libc10.so" ${CMAKE_THREAD_LIBS_INIT})
   # conda-forge's builds need their own, newer C++ library, and their iconv.h hides the system's.

@@ -1,4 +1,11 @@
-find_package(GTest REQUIRED)
+if(LOCKSTEP_TORCH_ABI)
+  # The system's GoogleTest has the other ABI.
+  find_path(LOCKSTEP_GTEST_SOURCE googlemock/CMakeLists.txt PATHS /usr/src/googletest REQUIRED)
+  set(INSTALL_GTEST OFF CACHE BOOL "")
+  add_subdirectory("${LOCKSTEP_GTEST_SOURCE}" googletest EXCLUDE_FROM_ALL)
+else()
+  find_package(GTest REQUIRED)
+endif()
 set(LOCKSTEP_PYTHON "" CACHE FILEPATH
     "A Python with torch, safetensors and tensorboard, for the tests that compare with them")
 

@@ -21,7 +21,7 @@ struct Amp::Impl {
   lockstep::detail::Step step{work, alone, engine};
 };
 
-Amp::Amp(torch::nn::Module& model, torch::optim::Optimizer& optimizer, const Options& options)
+Amp::Amp(const ModelRef& model, torch::optim::Optimizer& optimizer, const Options& options)
     : Amp(Models{{"", model}}, Optimizers{optimizer}, options) {}
 
 Amp::Amp(const Models& models, const Optimizers& optimizers, const Options& options)
@@ -36,6 +36,7 @@ Amp::Impl& Amp::impl() const {
 }
 
 Autocast Amp::precision_scope() {
+  impl().step.take_replacements(false);
   impl().engine.before_forward();
   return {impl().parameters.device().type(), impl().config.autocast};
 }
@@ -68,7 +69,11 @@ std::vector<at::Tensor> Amp::master_params() {
 }
 
 StepResult Amp::step() {
-  return impl().step.step({});
+  return impl().step.step(CallSite());
+}
+
+StepResult Amp::step_with(const lockstep::detail::Closure& closure) {
+  return impl().step.step(closure, {});
 }
 
 void Amp::end_accumulation() {
@@ -106,13 +111,19 @@ StateDict Amp::state_dict() {
 void Amp::load_state_dict(const StateDict& state) {
   Impl& self = impl();
   self.step.rest("load_state_dict()", {});
+  StateDict renamed;
   try {
-    self.engine.check_state(state);
+    renamed = self.engine.with_present_names(state);
+    self.engine.check_state(renamed, self.step.progress().steps);
   } catch (const CheckpointError& error) {
     throw CheckpointError(c10::str("the state cannot be loaded: ", error.what()));
   }
   self.step.abandon();
-  self.step.restore(self.engine.load_state(state));
+  self.step.restore(self.engine.load_state(renamed));
+}
+
+Scope Amp::fp32_weights() {
+  return impl().engine.fp32_weights(impl().alone);
 }
 
 void Amp::detach() {
@@ -123,8 +134,7 @@ void Amp::detach() {
   impl_.reset();
 }
 
-Amp initialize(torch::nn::Module& model, torch::optim::Optimizer& optimizer,
-               const Options& options) {
+Amp initialize(const ModelRef& model, torch::optim::Optimizer& optimizer, const Options& options) {
   return {model, optimizer, options};
 }
 

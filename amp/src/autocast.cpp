@@ -1,5 +1,5 @@
-#include <ATen/autocast_mode.h>
 #include <lockstep/amp/autocast.h>
+#include <lockstep/core/detail/libtorch.h>
 #include <lockstep/core/detail/tensors.h>
 #include <lockstep/core/detail/text.h>
 

@@ -1,5 +1,3 @@
-#include <c10/util/env.h>
-#include <fnmatch.h>
 #include <lockstep/amp/detail/config.h>
 #include <lockstep/core/detail/tensors.h>
 #include <lockstep/core/detail/text.h>
@@ -31,15 +29,6 @@ namespace {
 
 using lockstep::detail::exact;
 using lockstep::detail::require;
-
-/// Whether `pattern` names the tensor, or a module that contains it.
-bool matches(const std::string& pattern, const NamedTensor& entry) {
-  const auto names = [&](const std::string& name) {
-    return fnmatch(pattern.c_str(), name.c_str(), 0) == 0 ||
-           fnmatch((pattern + ".*").c_str(), name.c_str(), 0) == 0;
-  };
-  return names(entry.name) || std::any_of(entry.aliases.begin(), entry.aliases.end(), names);
-}
 
 bool positive(double value) {
   return std::isfinite(value) && value > 0;
@@ -81,7 +70,7 @@ void check_amp_options(const Options& options) {
 
 void check_patterns(const Options& options, const Parameters& parameters) {
   for (const auto& pattern : options.keep_fp32) {
-    const auto named = [&](const NamedTensor& entry) { return matches(pattern, entry); };
+    const auto named = [&](const NamedTensor& entry) { return entry.matches(pattern); };
     require(std::any_of(parameters.parameters().begin(), parameters.parameters().end(), named) ||
                 std::any_of(parameters.buffers().begin(), parameters.buffers().end(), named),
             "keep_fp32 has '", pattern, "', which names no module or parameter; names look like '",
@@ -93,14 +82,14 @@ void check_patterns(const Options& options, const Parameters& parameters) {
 
 Config::Config(const Options& given, const Parameters& parameters, bool sharded)
     : options(given),
-      deferred(parameters.device().is_cuda() || c10::utils::has_env("LOCKSTEP_TEST_DEFER")) {
+      deferred(parameters.device().is_cuda() || std::getenv("LOCKSTEP_TEST_DEFER") != nullptr) {
   check_amp_options(options);
   check_patterns(options, parameters);
-  lockstep::detail::refuse_closures(parameters.optimizers());
   for (const torch::optim::Optimizer& optimizer : parameters.optimizers()) {
     require(!sharded || lockstep::detail::fused_rule(optimizer), "the state of ",
             lockstep::detail::type_name(optimizer),
-            " cannot be sharded; use exactly Adam, AdamW or SGD, or turn shard_optimizer off");
+            " cannot be sharded; use exactly Adam, AdamW or SGD on real parameters, or turn "
+            "shard_optimizer off");
   }
 
   const OptLevel level = options.opt_level;
@@ -115,6 +104,17 @@ Config::Config(const Options& given, const Parameters& parameters, bool sharded)
   scale = options.loss_scale.value_or(autocast == c10::kHalf ? LossScale{} : LossScale::fixed(1));
   check_scale(scale);
   scaled = scale.dynamic || scale.initial != 1;
+  for (const NamedTensor& entry : parameters.parameters()) {
+    if (!entry.is_trained()) continue;
+    const torch::optim::Optimizer& optimizer = parameters.optimizers()[entry.optimizer];
+    const bool is_half =
+        casts(entry, false) || lockstep::detail::is_half(entry.tensor.scalar_type());
+    require(masters || !is_half || !lockstep::detail::needs_closure(optimizer), "'", entry.name,
+            "' would be half with no master, which loses the small moves by which LBFGS measures "
+            "curvature; use O0, O1 or O2, or set master_weights");
+    require(!entry.tensor.is_complex() || options.norm_type == GradNorm::l2, "'", entry.name,
+            "' is complex, and only the L2 norm is taken of such gradients; set norm_type = l2");
+  }
   if (!options.log) {
     options.log = [](const std::string& line) {
       std::fputs(("lockstep: " + line + "\n").c_str(), stderr);
@@ -127,7 +127,7 @@ bool Config::casts(const NamedTensor& entry, bool is_buffer) const {
   // Under autocast a buffer can keep its precision, and it has no master to do so.
   if (entry.in_norm_layer ? keep_norms : is_buffer && autocast) return false;
   return std::none_of(options.keep_fp32.begin(), options.keep_fp32.end(),
-                      [&](const std::string& pattern) { return matches(pattern, entry); });
+                      [&](const std::string& pattern) { return entry.matches(pattern); });
 }
 
 lockstep::detail::StepOptions Config::step_options() const {
@@ -136,6 +136,7 @@ lockstep::detail::StepOptions Config::step_options() const {
           .max_consecutive_skips = options.max_consecutive_skips,
           .scaled = scaled,
           .masters = masters,
+          .fuses = true,
           .deferred = deferred,
           .layout = {.widen = options.fp32_gradients},
           .log = options.log};

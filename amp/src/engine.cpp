@@ -53,6 +53,8 @@ Engine::Engine(const Config& config, Workspace& work)
 }
 
 void Engine::refresh() {
+  parameters_.refresh();
+  weights_.follow_changes();
   gradients_.refresh();
   weights_.refresh();
 }
@@ -96,12 +98,15 @@ bool Engine::has_gradient(std::size_t index) const {
   return gradients_.slot(index).present() && parameters_[index].optimizer >= 0;
 }
 
-/// The gradients of one optimizer's parameters, or of all.
-const std::vector<kernels::Segment>& Engine::gradient_table(std::optional<int> optimizer) {
+bool Engine::is_unfused(std::size_t index) const {
+  return parameters_[index].optimizer >= 0 && !fused_.is_fused(parameters_[index].optimizer);
+}
+
+const std::vector<kernels::Segment>& Engine::gradient_table(bool only_unfused) {
   const auto& rows = gradients_.table();
   table_.clear();
   for (const std::size_t i : layout_.managed()) {
-    if (has_gradient(i) && (!optimizer || parameters_[i].optimizer == optimizer)) {
+    if (has_gradient(i) && (!only_unfused || is_unfused(i))) {
       table_.push_back(rows[i]);
     }
   }
@@ -156,9 +161,10 @@ std::vector<at::Tensor> Engine::masters() const {
 }
 
 at::Tensor Engine::grad_norms() {
-  std::vector<kernels::Segment> table = gradients_.table();
-  for (std::size_t i = 0; i < table.size(); ++i) {
-    if (!gradients_.slot(i).present()) table[i] = {};
+  const auto& rows = gradients_.table();
+  std::vector<kernels::Segment> table;
+  for (const std::size_t i : parameters_.present()) {
+    table.push_back(gradients_.slot(i).present() ? rows[i] : kernels::Segment{});
   }
   return passes_.norms(table);
 }
@@ -192,61 +198,55 @@ Engine::Update Engine::update(double factor, bool is_final, std::int64_t number)
   if (layout_.sharded()) update.sharded = fused_.planned();
   if (update.unfused.empty()) return update;
   for (const std::size_t i : layout_.managed()) {
-    if (!has_gradient(i) || fused_.is_fused(parameters_[i].optimizer)) continue;
+    if (!is_unfused(i)) continue;
     update.results.push_back(parameters_[i].tensor);
     if (weights_.master(i).defined()) update.results.push_back(weights_.master(i));
   }
   return update;
 }
 
-void Engine::step_unfused(const Update& update) {
-  const PlainMath plain;
-  if (update.outcome->overflowed()) return;
-  for (int o = 0; o < std::ssize(parameters_.optimizers()); ++o) {
-    if (!fused_.is_fused(o)) step_optimizer(o);
-  }
-}
-
-/// It takes its own step, while its parameters are the masters.
-void Engine::step_optimizer(int optimizer) {
+/// Meanwhile the parameters are their masters.
+Scope Engine::hand_over() {
+  auto plain = std::make_shared<PlainMath>();
   gradients_.allocate_wide();
-  passes_.rescale(gradient_table(optimizer), config_.options.max_grad_value.value_or(kNoLimit));
+  passes_.rescale(gradient_table(true), config_.options.max_grad_value.value_or(kNoLimit));
 
   Indices indices;
   Indices mastered;
   std::vector<kernels::Flow> narrowed;
   for (const std::size_t i : layout_.managed()) {
-    if (!has_gradient(i) || parameters_[i].optimizer != optimizer) continue;
+    if (!is_unfused(i)) continue;
     indices.push_back(i);
     const auto& slot = gradients_.slot(i);
     if (weights_.master(i).defined()) {
       mastered.push_back(i);
-    } else if (!slot.wide.is_same(slot.view)) {
+    } else if (slot.present() && !slot.wide.is_same(slot.view)) {
       narrowed.push_back({.from = slot.wide.const_data_ptr(),
                           .to = slot.view.data_ptr(),
-                          .size = slot.view.numel(),
-                          .to_type = kernels::type_of(slot.view.scalar_type())});
+                          .size = lockstep::detail::real_count(slot.view),
+                          .from_type = kernels::type_of(lockstep::detail::real_type(slot.wide)),
+                          .to_type = kernels::type_of(lockstep::detail::real_type(slot.view))});
     }
   }
   weights_.take_writes(mastered);
   kernels::blend(narrowed, {}, parameters_.device());
 
   std::vector<std::pair<at::Tensor, at::Tensor>> halves;
-  const Scope swap_back([&] {
+  for (const std::size_t i : indices) {
+    const at::Tensor& tensor = parameters_[i].tensor;
+    const auto& slot = gradients_.slot(i);
+    const at::Tensor& master = weights_.master(i);
+    if (master.defined()) {
+      halves.emplace_back(tensor, tensor.variable_data());
+      tensor.set_data(lockstep::detail::shaped(master, tensor));
+    }
+    if (slot.present())
+      tensor.mutable_grad() = master.defined() ? slot.wide : slot.view.to(tensor.scalar_type());
+  }
+  return Scope([this, plain, halves = std::move(halves), mastered = std::move(mastered)] {
     for (const auto& [tensor, half] : halves) tensor.set_data(half);
     weights_.publish(mastered);
   });
-  for (const std::size_t i : indices) {
-    const at::Tensor& tensor = parameters_[i].tensor;
-    if (weights_.master(i).defined()) {
-      halves.emplace_back(tensor, tensor.variable_data());
-      tensor.set_data(lockstep::detail::shaped(weights_.master(i), tensor));
-      tensor.mutable_grad() = gradients_.slot(i).wide;
-    } else {
-      tensor.mutable_grad() = gradients_.slot(i).view.to(tensor.scalar_type());
-    }
-  }
-  parameters_.optimizers()[optimizer].get().step();
 }
 
 const double* Engine::overflow_flag() const {

@@ -27,10 +27,23 @@ const at::Tensor& stored_vector(const StateDict& state, const std::string& name,
   return found->second;
 }
 
+/// What a checkpoint records of a parameter.
+History stored_history(const StateDict& state, const NamedTensor& entry) {
+  const auto found = state.values.find("changed/" + entry.name);
+  if (found == state.values.end()) return History::original;
+  return found->second == "replaced" ? History::replaced : History::resized;
+}
+
+std::string archive_name(std::size_t optimizer) {
+  return c10::str("optimizers/archive", optimizer);
+}
+
+}  // namespace
+
 /// The optimizers' kinds, without namespaces, and their groups.
-std::string describe_groups(const Optimizers& optimizers) {
+std::string Engine::describe_groups() const {
   std::vector<std::string> parts;
-  for (const torch::optim::Optimizer& optimizer : optimizers) {
+  for (const torch::optim::Optimizer& optimizer : parameters_.optimizers()) {
     const std::string type = lockstep::detail::type_name(optimizer);
     std::vector<std::size_t> sizes;
     for (const auto& group : optimizer.param_groups()) sizes.push_back(group.params().size());
@@ -40,30 +53,34 @@ std::string describe_groups(const Optimizers& optimizers) {
   return c10::Join(" and ", parts);
 }
 
-std::string archive_name(std::size_t optimizer) {
-  return c10::str("optimizers/archive", optimizer);
-}
-
-}  // namespace
-
 StateDict Engine::weights(Peers& peers, bool keep) {
   refresh();
-  return weights_.read(peers, keep);
+  StateDict weights = weights_.read(peers, keep);
+  for (const std::size_t i : parameters_.present()) {
+    if (parameters_.is_orphan(i)) weights.tensors.erase(parameters_[i].name);
+  }
+  return weights;
 }
 
 void Engine::check_weights(const StateDict& weights) {
   refresh();
-  weights_.check(weights);
+  weights_.check(weights, {});
+}
+
+Scope Engine::fp32_weights(Peers& peers) {
+  refresh();
+  return weights_.widen(peers);
 }
 
 StateDict Engine::state(Peers& peers, const Progress& progress, bool keep) {
   StateDict state;
-  insert_under(state, "model/", weights(peers, keep));
+  refresh();
+  insert_under(state, "model/", weights_.read(peers, keep));
   insert_under(state, "moments/", fused_.read(peers, keep));
   if (!keep) return state;
 
   const Optimizers& optimizers = parameters_.optimizers();
-  state.values["optimizers/groups"] = describe_groups(optimizers);
+  state.values["optimizers/groups"] = describe_groups();
   state.tensors["optimizers/options"] =
       at::tensor(lockstep::detail::read_options(optimizers), c10::kDouble);
   for (std::size_t o = 0; o < optimizers.size(); ++o) {
@@ -82,33 +99,50 @@ StateDict Engine::state(Peers& peers, const Progress& progress, bool keep) {
       at::tensor(std::vector{progress.updates, progress.skips}, c10::kLong);
   state.tensors["amp/sample_reference"] = at::tensor(progress.reference, c10::kDouble);
   // The layout decides how sums over ranks round.
-  std::vector<std::int64_t> managed(layout_.managed().begin(), layout_.managed().end());
+  std::vector<std::int64_t> managed;
+  const Indices present = parameters_.present();
+  for (std::int64_t k = 0; k < std::ssize(present); ++k) {
+    const NamedTensor& entry = parameters_[present[k]];
+    if (layout_.manages(present[k])) managed.push_back(k);
+    if (entry.history == History::original) continue;
+    state.values["changed/" + entry.name] =
+        entry.history == History::replaced ? "replaced" : "resized";
+  }
   state.tensors["amp/managed"] = at::tensor(managed, c10::kLong);
   return state;
 }
 
-void Engine::check_state(const StateDict& state) {
-  check_weights(with_prefix(state, "model/"));
+void Engine::check_state(const StateDict& state, std::int64_t steps) {
+  refresh();
+  const StateDict stored_weights = with_prefix(state, "model/");
+  // A run may also go back to a checkpoint from before the change.
+  const bool goes_back =
+      steps > 0 && stored_vector(state, "steps", c10::kLong, 1).item<std::int64_t>() <= steps;
+  weights_.check(stored_weights, [&](const NamedTensor& entry) {
+    return stored_history(state, entry) != History::original ||
+           (goes_back && entry.history != History::original);
+  });
 
   const Optimizers& optimizers = parameters_.optimizers();
   const auto groups = state.values.find("optimizers/groups");
-  if (groups == state.values.end() || groups->second != describe_groups(optimizers)) {
+  if (groups == state.values.end() || groups->second != describe_groups()) {
     throw CheckpointError(c10::str("it was saved with ",
                                    groups == state.values.end() ? "no optimizer" : groups->second,
-                                   ", and this run has ", describe_groups(optimizers),
+                                   ", and this run has ", describe_groups(),
                                    "; build the same optimizers, or load only the weights"));
   }
   const auto options = lockstep::detail::read_options(optimizers);
   stored_vector(state, "optimizers/options", c10::kDouble, std::ssize(options));
-  fused_.check(with_prefix(state, "moments/"));
+  fused_.check(with_prefix(state, "moments/"), stored_weights);
 
   const auto positive = [](const at::Tensor& value) {
     return std::isfinite(value.item<double>()) && value.item<double>() > 0;
   };
   const at::Tensor& managed = stored_vector(state, "amp/managed", c10::kLong, std::nullopt);
-  bool sound = positive(stored_vector(state, "amp/sample_reference", c10::kDouble, 1)) &&
-               stored_vector(state, "amp/counts", c10::kLong, 2).min().item<std::int64_t>() >= 0 &&
-               (managed >= 0).logical_and(managed < std::ssize(parameters_)).all().item<bool>();
+  bool sound =
+      positive(stored_vector(state, "amp/sample_reference", c10::kDouble, 1)) &&
+      stored_vector(state, "amp/counts", c10::kLong, 2).min().item<std::int64_t>() >= 0 &&
+      (managed >= 0).logical_and(managed < std::ssize(parameters_.present())).all().item<bool>();
   if (state.tensors.contains("amp/scaler")) {
     sound = sound && positive(stored_vector(state, "amp/scaler", c10::kDouble, 2)[0]);
   }
@@ -137,10 +171,25 @@ void Engine::check_state(const StateDict& state) {
 }
 
 Progress Engine::load_state(const StateDict& state) {
-  load_weights(with_prefix(state, "model/"));
-  const at::Tensor& managed = state.tensors.at("amp/managed");
-  gradients_.manage({managed.const_data_ptr<std::int64_t>(),
-                     managed.const_data_ptr<std::int64_t>() + managed.numel()});
+  const StateDict stored_weights = with_prefix(state, "model/");
+  if (!with_prefix(state, "changed/").values.empty()) parameters_ = parameters_.rescanned();
+  refresh();
+  const Indices present = parameters_.present();
+  for (const std::size_t i : present) {
+    const History history = stored_history(state, parameters_[i]);
+    const at::Tensor stored = parameters_[i].stored_in(stored_weights);
+    if (stored.defined() && std::max(history, parameters_[i].history) != History::original) {
+      reshape(i, stored.sizes(), history);
+    }
+  }
+  refresh();
+  load_weights(stored_weights);
+  const at::Tensor& stored_managed = state.tensors.at("amp/managed");
+  Indices managed(stored_managed.numel());
+  for (std::size_t k = 0; k < managed.size(); ++k) {
+    managed[k] = present[stored_managed.const_data_ptr<std::int64_t>()[k]];
+  }
+  gradients_.manage(managed);
 
   const Optimizers& optimizers = parameters_.optimizers();
   for (std::size_t o = 0; o < optimizers.size(); ++o) {

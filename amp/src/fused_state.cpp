@@ -151,6 +151,7 @@ void FusedState::allocate() {
 void FusedState::build_rows() {
   rows_.assign(parameters_.size(), {});
   for (const std::size_t i : layout_.managed()) {
+    if (c10::isComplexType(layout_[i].dtype)) continue;
     rows_[i] = {.master = weights_.master_data(i),
                 .size = layout_.own(i).size,
                 .weight_type = kernels::type_of(layout_[i].dtype)};
@@ -163,6 +164,13 @@ void FusedState::build_rows() {
 
 void FusedState::adopt() {
   read_groups();
+  if (std::exchange(revision_, parameters_.revision()) != parameters_.revision()) {
+    for (std::size_t i = 0; i < entries_.size(); ++i) {
+      const std::int64_t revision = parameters_[i].revision;
+      if (entries_[i].revision != revision) entries_[i] = {.revision = revision};
+    }
+    rows_layout_.reset();
+  }
   // The entries lie all over the heap. One at a time, their cache misses would add up.
   for (const torch::optim::Optimizer& optimizer : parameters_.optimizers()) {
     for (const auto& [key, state] : optimizer.state()) {
@@ -171,6 +179,9 @@ void FusedState::adopt() {
     }
   }
   for (std::size_t i = 0; i < entries_.size(); ++i) {
+    lockstep::detail::require(
+        !rule_of(i) || !parameters_[i].tensor.is_complex(), "'", parameters_[i].name,
+        "' is complex, and was added to an optimizer that is fused; add it before attaching");
     const int needed = moments_needed(i);
     if (needed > 0 && !entries_[i].moments[needed - 1].defined()) allocate();
     entries_[i].attached = rule_of(i) ? bind(i) : nullptr;
@@ -195,7 +206,9 @@ AttachedState* FusedState::bind(std::size_t index) {
         value.sizes() == parameters_[index].tensor.sizes(), "the optimizer's state for '",
         parameters_[index].name, "' has shape ", value.sizes(), " and the parameter ",
         parameters_[index].tensor.sizes(),
-        "; it is of another model, or is left from a sharded plugin that was not detached");
+        "; give the moments the parameter's new shape, erase that state, or use the plugin's "
+        "resize(). "
+        "Sharded moments need resize(), and are whole again only after detach()");
     if (!entry.moments[m].defined()) allocate();
   }
   return &install(index, values);

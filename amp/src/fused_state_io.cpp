@@ -21,11 +21,14 @@ std::size_t most_moments(Rule rule) {
 }  // namespace
 
 /// Whole copies of each parameter's moments, where it has any.
-std::vector<std::optional<Moments>> FusedState::gather(Peers& peers, bool keep, bool to_cpu) {
+std::vector<std::optional<Moments>> FusedState::gather(Peers& peers, bool keep, bool to_cpu,
+                                                       std::optional<std::size_t> only) {
   adopt();
   std::vector<Moments> all(entries_.size());
   std::vector<std::optional<Moments>> result(entries_.size());
-  for (std::size_t i = 0; i < entries_.size(); ++i) result[i] = host_moments(i);
+  for (std::size_t i = 0; i < entries_.size(); ++i) {
+    if (only.value_or(i) == i) result[i] = host_moments(i);
+  }
   for (int m = 0; m < 3; ++m) {
     std::vector<std::size_t> indices;
     for (std::size_t i = 0; i < entries_.size(); ++i) {
@@ -62,7 +65,7 @@ StateDict FusedState::read(Peers& peers, bool keep) {
   return state;
 }
 
-void FusedState::check(const StateDict& state) const {
+void FusedState::check(const StateDict& state, const StateDict& weights) const {
   std::size_t used = 0;
   for (std::size_t i = 0; i < parameters_.size(); ++i) {
     const auto rule = rule_of(i);
@@ -80,7 +83,7 @@ void FusedState::check(const StateDict& state) const {
       }
       ++used;
       fits = fits && found->second.is_floating_point() &&
-             found->second.sizes() == parameters_[i].tensor.sizes();
+             found->second.sizes() == parameters_[i].stored_in(weights).sizes();
     }
     if (!fits) throw CheckpointError("its optimizer state for '" + name + "' does not fit");
   }
@@ -117,19 +120,20 @@ void FusedState::put_plain(std::size_t index, Rule rule, const Moments& moments)
   });
 }
 
-void FusedState::restore(Peers& peers) {
-  auto all = gather(peers, true, false);
+void FusedState::restore(Peers& peers, std::optional<std::size_t> only) {
+  auto all = gather(peers, true, false, only);
   for (std::size_t i = 0; i < all.size(); ++i) {
     const auto rule = rule_of(i);
     auto& moments = all[i];
     if (!moments || !rule) continue;
-    const auto dtype = weights_.was_cast(i) ? c10::kFloat : parameters_[i].tensor.scalar_type();
+    const auto dtype =
+        only || weights_.was_cast(i) ? state_type(i) : parameters_[i].tensor.scalar_type();
     for (at::Tensor& tensor : moments->tensors) {
       if (tensor.defined()) tensor = tensor.to(dtype);
     }
     put_plain(i, *rule, *moments);
   }
-  entries_.clear();
+  if (!only) entries_.clear();
 }
 
 }  // namespace lockstep::amp::detail

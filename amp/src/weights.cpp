@@ -35,36 +35,44 @@ void Weights::cast() {
   for (const auto& buffer : parameters_.buffers()) {
     if (!config_.casts(buffer, true)) continue;
     buffer.tensor.set_data(buffer.tensor.detach().to(config_.half.value_or(c10::kFloat)));
-    cast_buffers_.push_back(buffer.tensor);
+    cast_buffers_.insert(buffer.name);
   }
 }
 
 /// Takes in the parameters that have no entry yet.
 void Weights::adopt(bool casts) {
-  const std::size_t first = entries_.size();
+  Indices fresh;
+  for (std::size_t i = entries_.size(); i < parameters_.size(); ++i) {
+    const bool cast = casts && config_.casts(parameters_[i], false);
+    entries_.push_back({.eligible = cast, .cast = cast});
+    fresh.push_back(i);
+  }
+  build(fresh);
+}
+
+/// Gives these their masters, from one slab, and casts them as their entries say.
+void Weights::build(const Indices& indices) {
   work_.layout.extend();
-  entries_.resize(parameters_.size());
   const auto has_master = [&](std::size_t i) {
     return config_.masters && (entries_[i].cast || is_half(parameters_[i].tensor.scalar_type()));
   };
   std::int64_t size = 0;
-  for (std::size_t i = first; i < entries_.size(); ++i) {
-    entries_[i].cast = casts && config_.casts(parameters_[i], false);
-    if (has_master(i)) size += padded(layout_.own(i).size);
-  }
+  for (const std::size_t i : indices) size += has_master(i) ? padded(layout_.own(i).size) : 0;
 
   const at::Tensor slab =
       kernels::flat_zeros(size, at::dtype(c10::kFloat).device(parameters_.device()));
   std::int64_t offset = 0;
-  for (std::size_t i = first; i < entries_.size(); ++i) {
+  for (const std::size_t i : indices) {
     Entry& entry = entries_[i];
-    const at::Tensor& tensor = parameters_[i].tensor;
+    const at::Tensor& tensor = entry.tensor = parameters_[i].tensor;
+    entry.revision = parameters_[i].revision;
     if (!tensor.is_non_overlapping_and_dense()) tensor.set_data(tensor.detach().contiguous());
     if (has_master(i)) {
       entry.master = slab.narrow(0, offset, layout_.own(i).size).copy_(own_weight(i));
       offset += padded(entry.master.numel());
+      if (!layout_.sharded()) entry.shaped_master = shaped(entry.master, tensor);
     }
-    if (entry.cast) {
+    if (entry.cast && tensor.scalar_type() != config_.half) {
       tensor.mutable_grad().reset();
       tensor.set_data(
           lockstep::detail::laid_out(tensor, tensor, config_.half.value_or(c10::kFloat)));
@@ -97,6 +105,7 @@ float* Weights::master_data(std::size_t index) const {
 }
 
 void Weights::refresh() {
+  follow_changes();
   // These keep their type, since a forward may already have used them.
   if (entries_.size() < parameters_.size()) adopt(false);
   Indices written;
@@ -204,25 +213,6 @@ Indices Weights::with_masters() const {
     if (entries_[i].master.defined()) indices.push_back(i);
   }
   return indices;
-}
-
-void Weights::restore(Peers& peers) {
-  gather(
-      peers, with_masters(), [&](std::size_t i) { return precise(i); },
-      [&](std::size_t i, const at::Tensor& whole) {
-        if (!entries_[i].cast) return;
-        parameters_[i].tensor.mutable_grad().reset();
-        parameters_[i].tensor.set_data(whole);
-      });
-  for (std::size_t i = 0; i < entries_.size(); ++i) {
-    const at::Tensor& tensor = parameters_[i].tensor;
-    if (!entries_[i].cast || !is_half(tensor.scalar_type())) continue;
-    tensor.mutable_grad().reset();
-    tensor.set_data(tensor.detach().to(c10::kFloat));
-  }
-  for (const auto& buffer : cast_buffers_) buffer.set_data(buffer.detach().to(c10::kFloat));
-  entries_.clear();
-  cast_buffers_.clear();
 }
 
 }  // namespace lockstep::amp::detail

@@ -7,63 +7,74 @@
 #include <set>
 
 namespace lockstep::amp::detail {
-namespace {
 
 using lockstep::detail::is_half;
 using lockstep::detail::snapshot;
 
-/// A tied tensor may be stored under any of its names.
-const at::Tensor* find_stored(const StateDict& weights, const NamedTensor& entry) {
-  auto found = weights.tensors.find(entry.name);
-  for (auto alias = entry.aliases.begin();
-       found == weights.tensors.end() && alias != entry.aliases.end(); ++alias) {
-    found = weights.tensors.find(*alias);
-  }
-  return found == weights.tensors.end() ? nullptr : &found->second;
+at::Tensor Weights::whole(Peers& peers, std::size_t index) const {
+  at::Tensor value = parameters_[index].tensor.detach();
+  if (!master(index).defined()) return value.clone();
+  gather(
+      peers, {index}, [&](std::size_t i) { return precise(i); },
+      [&](std::size_t, const at::Tensor& gathered) { value = gathered; });
+  return value;
 }
 
-}  // namespace
+void Weights::write(std::size_t index, const at::Tensor& value) {
+  const bool has_master = master(index).defined();
+  // Through fp32, so that the weight is exactly its rounded master.
+  parameters_[index].tensor.detach().copy_(has_master ? value.to(c10::kFloat) : value);
+  if (has_master) master(index).copy_(part_of(index, value, c10::kFloat));
+}
 
 StateDict Weights::read(Peers& peers, bool keep) const {
   StateDict state;
   const auto store = [&](const NamedTensor& entry, const at::Tensor& value) {
     if (!keep) return;
-    const at::Tensor copy =
-        snapshot(value, is_half(value.scalar_type()) ? c10::kFloat : value.scalar_type());
+    const at::Tensor copy = lockstep::detail::to_stored(
+        snapshot(value, is_half(value.scalar_type()) ? c10::kFloat : value.scalar_type()));
     state.tensors[entry.name] = copy;
     for (const auto& alias : entry.aliases) state.tensors[alias] = copy;
   };
-  gather(
-      peers, with_masters(), [&](std::size_t i) { return precise(i); },
-      [&](std::size_t i, const at::Tensor& whole) { store(parameters_[i], whole); });
   const Parameters all = parameters_.rescanned();
-  for (std::size_t i = 0; i < all.size(); ++i) {
-    if (i >= entries_.size() || !entries_[i].master.defined()) store(all[i], all[i].tensor);
+  Indices mastered;
+  for (const std::size_t i : all.present()) {
+    if (i < entries_.size() && master(i).defined() && entries_[i].revision == all[i].revision) {
+      mastered.push_back(i);
+    } else {
+      store(all[i], all[i].tensor);
+    }
   }
+  gather(
+      peers, mastered, [&](std::size_t i) { return precise(i); },
+      [&](std::size_t i, const at::Tensor& value) { store(all[i], value); });
   for (const auto& buffer : all.buffers()) store(buffer, buffer.tensor);
   return state;
 }
 
-void Weights::check(const StateDict& weights) const {
+void Weights::check(const StateDict& weights,
+                    const std::function<bool(const NamedTensor&)>& any_shape) const {
   std::set<std::string> known;
-  const Parameters all = parameters_.rescanned();
-  for (const auto* list : {&all.parameters(), &all.buffers()}) {
-    for (const NamedTensor& entry : *list) {
-      const at::Tensor* stored = find_stored(weights, entry);
-      if (stored == nullptr) {
-        throw CheckpointError("it has no '" + entry.name + "', so it is of another model");
-      }
-      if (stored->sizes() != entry.tensor.sizes() ||
-          stored->is_floating_point() != entry.tensor.is_floating_point()) {
-        throw CheckpointError(c10::str("its '", entry.name, "' is ", stored->scalar_type(), ' ',
-                                       stored->sizes(), " and the model's ",
-                                       entry.tensor.scalar_type(), ' ', entry.tensor.sizes(),
-                                       ", so it is of another model"));
-      }
-      known.insert(entry.name);
-      known.insert(entry.aliases.begin(), entry.aliases.end());
+  const auto check_one = [&](const NamedTensor& entry, bool lenient) {
+    const at::Tensor stored = entry.stored_in(weights);
+    if (!stored.defined()) {
+      throw CheckpointError("it has no '" + entry.name + "', so it is of another model");
     }
+    if (!entry.takes(stored, lenient)) {
+      throw CheckpointError(c10::str("its '", entry.name, "' is ", stored.scalar_type(), ' ',
+                                     stored.sizes(), " and the model's ",
+                                     entry.tensor.scalar_type(), ' ', entry.tensor.sizes(),
+                                     ", so it is of another model"));
+    }
+    known.insert(entry.name);
+    known.insert(entry.aliases.begin(), entry.aliases.end());
+  };
+  const Parameters all = parameters_.rescanned();
+  for (const std::size_t i : all.present()) {
+    if (all.is_orphan(i) && !all[i].stored_in(weights).defined()) continue;
+    check_one(all[i], any_shape && any_shape(all[i]));
   }
+  for (const NamedTensor& buffer : all.buffers()) check_one(buffer, false);
   for (const auto& [name, tensor] : weights.tensors) {
     if (!known.contains(name)) {
       throw CheckpointError("it has '" + name + "', which this model lacks");
@@ -73,15 +84,15 @@ void Weights::check(const StateDict& weights) const {
 
 void Weights::load(const StateDict& weights) {
   const Parameters all = parameters_.rescanned();
-  for (std::size_t i = 0; i < all.size(); ++i) {
-    const at::Tensor& stored = *find_stored(weights, all[i]);
-    const bool has_master = i < entries_.size() && entries_[i].master.defined();
-    // Through fp32, so that the weight is exactly its rounded master.
-    all[i].tensor.detach().copy_(has_master ? stored.to(c10::kFloat) : stored);
-    if (has_master) entries_[i].master.copy_(part_of(i, stored, c10::kFloat));
+  for (const std::size_t i : all.present()) {
+    const at::Tensor stored = all[i].stored_in(weights);
+    if (stored.defined())
+      i < entries_.size() ? write(i, stored) : void(all[i].tensor.detach().copy_(stored));
   }
   for (const auto& buffer : all.buffers()) {
-    buffer.tensor.detach().copy_(*find_stored(weights, buffer));
+    if (const at::Tensor stored = buffer.stored_in(weights); stored.defined()) {
+      buffer.tensor.detach().copy_(stored);
+    }
   }
 }
 

@@ -3,6 +3,7 @@
 #include <c10/core/DeviceGuard.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 #include <lockstep/core/detail/host_copy.h>
+#include <lockstep/core/detail/libtorch.h>
 
 namespace lockstep::detail {
 
@@ -32,7 +33,7 @@ const at::Tensor& HostCopy::get() const {
   RECORD_USER_SCOPE_WITH_INPUTS(kWait, std::vector<c10::IValue>{copy_});
   if (copied_) {
     const c10::DeviceGuard on_source(source_);
-    copied_->synchronize();
+    libtorch::synchronize(*copied_);
   }
   return copy_;
 }

@@ -1,16 +1,38 @@
+#include <lockstep/core/detail/text.h>
 #include <lockstep/core/models.h>
+#include <torch/csrc/jit/api/module.h>
 
 #include <set>
 
 namespace lockstep {
+namespace {
 
-std::vector<at::Tensor> unique_parameters(const torch::nn::Module& model) {
+template <typename Tensors>
+std::vector<at::Tensor> without_repeats(const Tensors& all) {
   std::vector<at::Tensor> parameters;
   std::set<const void*> seen;
-  for (const auto& tensor : model.parameters()) {
+  for (const at::Tensor& tensor : all) {
     if (seen.insert(tensor.unsafeGetTensorImpl()).second) parameters.push_back(tensor);
   }
   return parameters;
+}
+
+}  // namespace
+
+ModelRef::ModelRef(const torch::jit::Module& script)
+    : source_(std::make_shared<const torch::jit::Module>(script)) {}
+
+torch::nn::Module& ModelRef::get() const {
+  detail::require(source_.index() == 0, "this model is a script or a tensor; read its source()");
+  return *std::get<0>(source_);
+}
+
+std::vector<at::Tensor> unique_parameters(const torch::nn::Module& model) {
+  return without_repeats(model.parameters());
+}
+
+std::vector<at::Tensor> unique_parameters(const torch::jit::Module& model) {
+  return without_repeats(model.parameters());
 }
 
 }  // namespace lockstep

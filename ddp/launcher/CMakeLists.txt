@@ -8,6 +8,7 @@ add_library(lockstep::launch ALIAS lockstep_launch)
 set_target_properties(lockstep_launch PROPERTIES EXPORT_NAME launch)
 target_include_directories(lockstep_launch PUBLIC ${headers})
 target_compile_features(lockstep_launch PUBLIC cxx_std_20)
+target_compile_definitions(lockstep_launch PUBLIC ${LOCKSTEP_TORCH_ABI})
 
 add_executable(lockstep-run main.cpp)
 add_executable(lockstep::lockstep-run ALIAS lockstep-run)

@@ -4,7 +4,6 @@
 
 #include <ATen/ops/empty.h>
 #include <ATen/ops/from_blob.h>
-#include <c10/util/env.h>
 #include <lockstep/core/detail/text.h>
 
 #include <algorithm>
@@ -38,7 +37,7 @@ void check_world_options(const WorldOptions& options) {
 /// It never throws, since ranks log alone in the middle of collective calls.
 std::function<void(const std::string&)> make_log(const WorldOptions& options) {
   // lockstep-run puts the rank before each line by itself.
-  const std::string prefix = options.size > 1 && !c10::utils::has_env("LOCKSTEP_NOTICE_FD")
+  const std::string prefix = options.size > 1 && std::getenv("LOCKSTEP_NOTICE_FD") == nullptr
                                  ? c10::str("lockstep (rank ", options.rank, "): ")
                                  : "lockstep: ";
   return [prefix, host = options.log](std::string line) {

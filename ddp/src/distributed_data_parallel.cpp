@@ -1,6 +1,5 @@
 #include <lockstep/ddp/detail/replicas.h>
 #include <lockstep/ddp/distributed_data_parallel.h>
-#include <lockstep/training/detail/optimizers.h>
 #include <lockstep/training/detail/step.h>
 
 namespace lockstep::ddp {
@@ -34,7 +33,7 @@ struct DistributedDataParallel::Impl {
   detail::Step step{work, *replicas, updater};
 };
 
-DistributedDataParallel::DistributedDataParallel(const World& world, torch::nn::Module& model,
+DistributedDataParallel::DistributedDataParallel(const World& world, const ModelRef& model,
                                                  torch::optim::Optimizer& optimizer,
                                                  const DataParallelOptions& options,
                                                  const CallSite& site)
@@ -43,10 +42,8 @@ DistributedDataParallel::DistributedDataParallel(const World& world, torch::nn::
 DistributedDataParallel::DistributedDataParallel(const World& world, const Models& models,
                                                  const Optimizers& optimizers,
                                                  const DataParallelOptions& options,
-                                                 const CallSite& site) {
-  detail::refuse_closures(optimizers);
-  impl_ = std::make_unique<Impl>(world, models, optimizers, options, site);
-}
+                                                 const CallSite& site)
+    : impl_(std::make_unique<Impl>(world, models, optimizers, options, site)) {}
 
 DistributedDataParallel::~DistributedDataParallel() = default;
 
@@ -70,6 +67,11 @@ bool DistributedDataParallel::finalize_gradients(const CallSite& site) {
 
 DataParallelResult DistributedDataParallel::step(const CallSite& site) {
   return Impl::convert(impl_->step.step(site));
+}
+
+DataParallelResult DistributedDataParallel::step_with(const detail::Closure& closure,
+                                                      const CallSite& site) {
+  return Impl::convert(impl_->step.step(closure, site));
 }
 
 void DistributedDataParallel::end_accumulation() {

@@ -37,22 +37,32 @@ Vote DriftGuard::vote(bool due) {
   return Vote::of(hash_all(checksums_));
 }
 
+bool DriftGuard::agree_after_replacement() {
+  replaced_ = true;
+  // State that cannot be compared shows in the weights after an update.
+  watch();
+  if (checksums_.empty()) vote(true);
+  return channel_.all_equal(hash_all(checksums_));
+}
+
 void DriftGuard::accept() {
-  first_step_ = false;
+  first_step_ = replaced_ = false;
   aligned_ = parameters_.size();
 }
 
 void DriftGuard::realign(std::int64_t steps) {
   const DivergenceError difference = explain_weights(channel_, parameters_, checksums_);
   const bool first = std::exchange(first_step_, false);
-  if (!first && !grown()) throw drifted(difference, steps);
+  if (!std::exchange(replaced_, false) && !first && !grown()) throw drifted(difference, steps);
   copy_from_main();
   if (channel_.rank() != 0) return;
-  channel_.log(c10::str(difference.what(),
-                        first ? " at the first step, as after data-dependent initialisation"
-                              : " after parameters were added",
-                        "; all ranks take rank 0's values and this step is skipped. To avoid "
-                        "that, run the first forward pass inside initialize()"));
+  channel_.log(
+      c10::str(difference.what(),
+               first ? " at the first step, as after data-dependent initialisation"
+                     : " after parameters were added or replaced",
+               "; all ranks take rank 0's values and this step is skipped. To avoid that, ",
+               first ? "run the first forward pass inside initialize()"
+                     : "call initialize() after the change"));
 }
 
 void DriftGuard::compare(const Call& call, std::int64_t steps) {

@@ -24,6 +24,9 @@ class DriftGuard {
   /// For a step's header. Abstains unless a comparison is `due`, it is the first step, or there are
   /// new parameters; otherwise it waits for the device.
   Vote vote(bool due);
+  /// Collective, after a header. Compares the weights since some rank has replaced one, and lets
+  /// realign() take a difference for that one's initialisation.
+  bool agree_after_replacement();
   /// After a unanimous vote.
   void accept();
   void end_step() { watched_steps_ = std::max(watched_steps_ - 1, 0); }
@@ -44,6 +47,7 @@ class DriftGuard {
   /// Of the last vote.
   std::vector<std::int64_t> checksums_;
   bool first_step_ = true;
+  bool replaced_ = false;
   int watched_steps_ = 0;
   /// How many of the parameters have been copied from rank 0, or compared.
   std::size_t aligned_ = 0;

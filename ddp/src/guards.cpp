@@ -2,6 +2,7 @@
 
 #include <lockstep/core/detail/hash.h>
 #include <lockstep/core/detail/text.h>
+#include <lockstep/kernels/detail/host_reads.h>
 #include <lockstep/training/detail/optimizers.h>
 
 #include <algorithm>
@@ -117,7 +118,8 @@ std::vector<std::string> describe_setup(const Parameters& parameters, const ddp:
     // Gradients are summed in memory order.
     lines.push_back(describe_tensor("parameter", parameter) +
                     (tensor.is_contiguous() ? "" : c10::str(" with strides ", tensor.strides())) +
-                    (tensor.requires_grad() ? "" : ", frozen"));
+                    (tensor.requires_grad() ? "" : ", frozen") +
+                    (parameter.revision > 0 ? ", replaced or resized" : ""));
   }
   for (auto& line : describe_shapes("buffer", parameters.buffers()))
     lines.push_back(std::move(line));
@@ -126,6 +128,29 @@ std::vector<std::string> describe_setup(const Parameters& parameters, const ddp:
                              optimizer.state().size(), " parameters"));
   }
   for (auto& line : describe_optimizers(parameters)) lines.push_back(std::move(line));
+  return lines;
+}
+
+std::vector<std::string> describe_revised(
+    const Parameters& parameters,
+    const std::function<bool(const torch::optim::Optimizer&)>& with_values) {
+  std::vector<std::string> lines;
+  for (const NamedTensor& parameter : parameters.parameters()) {
+    if (parameter.revision == 0) continue;
+    auto* state = state_of(parameters.optimizers(), parameter);
+    std::string& line = lines.emplace_back(
+        c10::str(state != nullptr ? "" : "no ", "optimizer state for '", parameter.name, "'"));
+    const auto contents = state != nullptr ? open_state(*state) : std::nullopt;
+    if (!contents) continue;
+    line += c10::str(" at step ", contents->step);
+    std::vector<at::Tensor> moments;
+    for (const at::Tensor* moment : contents->moments) {
+      if (moment->defined() && with_values(parameters.optimizers()[parameter.optimizer]))
+        moments.push_back(moment->to(parameters.device()).contiguous());
+    }
+    line += c10::str(" with checksum ",
+                     hash_all(kernels::host_checksums(moments, parameters.device())));
+  }
   return lines;
 }
 

@@ -24,6 +24,11 @@ std::vector<std::string> describe_optimizers(const Parameters& parameters);
 /// Changes with any of those lines.
 std::uint64_t hash_optimizers(const Parameters& parameters);
 
+/// One line for the optimizer's state of each parameter that was ever replaced or resized.
+std::vector<std::string> describe_revised(
+    const Parameters& parameters,
+    const std::function<bool(const torch::optim::Optimizer&)>& with_values);
+
 /// Which parameters have a gradient, in the same two forms.
 std::vector<std::string> describe_presence(const Workspace& work);
 std::uint64_t hash_presence(const Workspace& work);

@@ -30,7 +30,7 @@ void unite_layouts(Channel& channel, Workspace& work) {
     if (channel.all_equal(work.layout.hash())) return;
   }
   explain_lines(channel, describe_setup(work.parameters, {}), true, "in their parameters",
-                "add a parameter on all ranks, before the same backward");
+                "add, replace or resize a parameter on all ranks alike, before the same backward");
 }
 
 /// An averaged gradient holds every rank's share, so all ranks that could see it must have done the

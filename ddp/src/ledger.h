@@ -23,6 +23,8 @@ struct Ledger {
   std::int64_t changed = 0;
   std::int64_t failed = 0;
   std::int64_t new_settings = 0;
+  /// A parameter was replaced or resized since the last step.
+  std::int64_t revised = 0;
   std::int64_t contributors = 0;
   std::int64_t joined = 0;
   /// Counted apart, since they keep final gradients that the others' hosts have discarded.

@@ -25,10 +25,7 @@ void Reducer::plan() {
   planned_ = layout_.hash();
   buckets_.clear();
   arrivals_.assign(parameters_.size(), {});
-  for (const Layout::Bucket& bucket : layout_.buckets()) {
-    buckets_.emplace_back().values =
-        gradients_.buffers()[bucket.buffer].narrow(0, bucket.run.begin, bucket.run.size);
-  }
+  buckets_.resize(layout_.buckets().size());
   order_.resize(buckets_.size());
   std::iota(order_.begin(), order_.end(), 0);
 }
@@ -108,12 +105,13 @@ void Reducer::send_ready() {
 
 void Reducer::send(std::size_t number) {
   Bucket& bucket = buckets_[number];
-  const at::Tensor& values = bucket.values;
+  const Layout::Bucket& place = layout_.buckets()[number];
+  const at::Tensor& values = bucket.values =
+      gradients_.buffers()[place.buffer].narrow(0, place.run.begin, place.run.size);
   const auto own = values.scalar_type();
   const auto type = own == c10::kDouble ? own : wire_dtype_.value_or(own);
   bucket.wire = type == own ? values : at::empty(values.sizes(), values.options().dtype(type));
-  gradients_.pack(layout_.buckets()[number], bucket.wire,
-                  early_divisor(bucket.wire, channel_.size()));
+  gradients_.pack(place, bucket.wire, early_divisor(bucket.wire, channel_.size()));
   if (values.numel() > 0) bucket.transfer = channel_.start_all_reduce(bucket.wire, ReduceOp::sum);
 }
 
@@ -129,6 +127,7 @@ void Reducer::receive(Bucket& bucket) {
     bucket.values.copy_(bucket.wire);
   }
   bucket.wire.reset();
+  bucket.values.reset();
 }
 
 void Reducer::close(const std::exception_ptr& failure) {

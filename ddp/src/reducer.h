@@ -40,7 +40,7 @@ class Reducer : private BackwardListener {
 
  private:
   struct Bucket {
-    /// Its run of the gradients' buffer.
+    /// Its run of the gradients' buffer, while it is on its way.
     at::Tensor values;
     /// What travels, which is `values` unless the wire has another type.
     at::Tensor wire;

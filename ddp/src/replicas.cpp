@@ -6,6 +6,7 @@
 #include <lockstep/core/detail/text.h>
 #include <lockstep/ddp/detail/exchange.h>
 #include <lockstep/ddp/detail/replicas.h>
+#include <lockstep/training/detail/optimizers.h>
 
 #include "alignment.h"
 #include "drift_guard.h"
@@ -68,9 +69,13 @@ class WorldReplicas final : public Replicas {
   }
 
   void before_update() override {
-    if (options_.broadcast_buffers) copy_buffers(world_, parameters_, own_, sum_);
+    share_buffers();
     drift_.end_step();
     unused_.observe();
+  }
+
+  void share_buffers() override {
+    if (options_.broadcast_buffers) copy_buffers(world_, parameters_, own_, sum_);
   }
 
   void gather_shards(const Indices& indices, const std::vector<at::Tensor>& wholes) override {
@@ -78,8 +83,8 @@ class WorldReplicas final : public Replicas {
   }
 
   /// LibTorch's own operators round differently on unlike machines.
-  void align(const std::vector<at::Tensor>& results) override {
-    if (!sum_.machine.unanimous() || optimizers_differ_) broadcast_tensors(world_, results, 0);
+  void align(const std::vector<at::Tensor>& results, bool differ) override {
+    if (differ || aligns()) broadcast_tensors(world_, results, 0);
   }
 
   std::vector<std::string> gather(const std::string& text, const CallSite& site) override {
@@ -130,6 +135,11 @@ class WorldReplicas final : public Replicas {
     drift_.compare({name(what), site}, steps);
   }
 
+  void require_alike(const std::string& what, const std::vector<std::string>& lines,
+                     const std::string& remedy, const CallSite& site) override {
+    require_same(channel_, lines, {name(what), site}, "in " + what, remedy);
+  }
+
   at::Tensor schedules(const CallSite& site) override {
     return at::stack(world_.all_gather(at::tensor(reducer_.schedule(), c10::kLong), site));
   }
@@ -146,6 +156,8 @@ class WorldReplicas final : public Replicas {
   }
 
  private:
+  bool aligns() const { return !sum_.machine.unanimous() || optimizers_differ_; }
+
   std::string name(const std::string& what) const {
     return number_ == 0 ? what : c10::str(what, " of plugin number ", number_ + 1);
   }
@@ -172,7 +184,24 @@ class WorldReplicas final : public Replicas {
     }
     if (options_.broadcast_buffers) ledger.buffers = Vote::of(hash_shapes(parameters_.buffers()));
     ledger.weights = drift_.vote(report.compare_weights);
+    ledger.revised = channel_.size() > 1 && parameters_.revision() != compared_revision_;
     return ledger;
+  }
+
+  /// Throws unless the ranks have the same optimizer state for them. Returns whether they have the
+  /// same weights.
+  bool agree_on_replacements(const std::string& when) {
+    // Shards have different moments, as have ranks that round differently.
+    const auto lines = describe_revised(parameters_, [&](const torch::optim::Optimizer& optimizer) {
+      return !work.layout.sharded() && (!aligns() || (work.options.fuses && fused_rule(optimizer)));
+    });
+    if (!channel_.all_equal(hash_all(lines))) {
+      explain_lines(
+          channel_, lines, true, when,
+          "prune and grow moments in the same way on all ranks, or leave that to resize()");
+    }
+    compared_revision_ = parameters_.revision();
+    return drift_.agree_after_replacement();
   }
 
   /// Returns false if the weights had to be made equal.
@@ -197,7 +226,7 @@ class WorldReplicas final : public Replicas {
       explain_lines(channel_, describe_presence(work), active, when(),
                     "drop or assign final gradients on all ranks alike");
     }
-    if (!sum_.weights.unanimous()) {
+    if (!(sum_.revised > 0 ? agree_on_replacements(when()) : sum_.weights.unanimous())) {
       drift_.realign(report.steps);
       return false;
     }
@@ -225,6 +254,7 @@ class WorldReplicas final : public Replicas {
   Ledger own_;
   Ledger sum_;
   std::uint64_t compared_settings_ = hash_settings({});
+  std::int64_t compared_revision_ = 0;
   /// Joined ranks have taken the others' options at that meeting.
   bool options_copied_ = false;
   bool optimizers_differ_ = false;

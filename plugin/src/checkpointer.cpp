@@ -2,7 +2,6 @@
 #include <lockstep/core/detail/text.h>
 #include <lockstep/ddp/detail/exchange.h>
 #include <lockstep/plugin/detail/checkpoint_files.h>
-#include <lockstep/plugin/safetensors.h>
 #include <lockstep/plugin/saved.h>
 
 #include <algorithm>
@@ -14,10 +13,6 @@ namespace lockstep::detail {
 namespace {
 
 namespace fs = std::filesystem;
-
-void throw_if(const std::optional<std::string>& problem) {
-  if (problem) throw CheckpointError(*problem);
-}
 
 fs::path newest(const fs::path& path) {
   const auto found = list_saved(path);
@@ -109,8 +104,9 @@ StateDict Checkpointer::collect(HostCode& host) {
   return state;
 }
 
-void Checkpointer::check(const StateDict& state, HostCode& host) {
-  plugin_.engine.check_state(state);
+void Checkpointer::check(const StateDict& stored, HostCode& host) {
+  const StateDict state = plugin_.engine.with_present_names(stored);
+  plugin_.engine.check_state(state, plugin_.steps());
   added_.for_each([&](const Added& added) {
     if (!state.values.contains("states/" + added.name)) {
       throw CheckpointError("it has no state '" + added.name +
@@ -122,7 +118,8 @@ void Checkpointer::check(const StateDict& state, HostCode& host) {
   });
 }
 
-void Checkpointer::restore(const StateDict& state, HostCode& host) {
+void Checkpointer::restore(const StateDict& stored, HostCode& host) {
+  const StateDict state = plugin_.engine.with_present_names(stored);
   ++loads_;
   plugin_.step.abandon();
   plugin_.step.restore(plugin_.engine.load_state(state));
@@ -230,58 +227,6 @@ std::optional<fs::path> Checkpointer::resume(const Path& root, const CallSite& s
   if (!first) return std::nullopt;
   throw CheckpointError("no checkpoint under " + root.string() +
                         " can be used; move them away to start afresh. The newest: " + *first);
-}
-
-StateDict Checkpointer::weights(const CallSite& site) {
-  if (plugin_.shards_masters()) {
-    const double swapped = plugin_.swaps.active() ? 1 : 0;
-    const Scope at_rest = plugin_.rest("reading sharded weights (all ranks must)", site);
-    require(plugin_.world.mean(swapped, 1, "swap_in()") == swapped,
-            "only some ranks are inside swap_in(), so sharded weights would be part average; swap "
-            "on all ranks, or take the average's own weights()");
-  } else {
-    plugin_.deliver();
-  }
-  StateDict state = plugin_.engine.weights(*plugin_.replicas, true);
-  check_world(plugin_.world);
-  return state;
-}
-
-void Checkpointer::export_weights(const Path& file, const CallSite& site) {
-  const StateDict state = weights(site);
-  if (plugin_.shards_masters()) {
-    throw_if(attempt(
-        "export_weights()", plugin_.world.is_main(), [&] { write_safetensors(file, state); },
-        site));
-  } else {
-    const Scope section = plugin_.world.long_section("export_weights()");
-    write_safetensors(file, state);
-  }
-}
-
-void Checkpointer::load_weights(const Path& path, const CallSite& site) {
-  const Scope at_rest = plugin_.rest("load_weights()", site);
-  StateDict state;
-  throw_if(attempt(
-      "load_weights()", plugin_.world.is_main(),
-      [&] {
-        state = fs::is_directory(path) ? with_prefix(read_checkpoint(newest(path)).state, "model/")
-                                       : read_safetensors(path);
-        // Python's DistributedDataParallel puts this before every name.
-        const StateDict unwrapped = with_prefix(state, "module.");
-        if (unwrapped.tensors.size() == state.tensors.size() &&
-            !plugin_.parameters[0].name.starts_with("module.")) {
-          state = unwrapped;
-        }
-      },
-      site));
-  broadcast_state(plugin_.world, state, site);
-  const auto problem = attempt(
-      "checking weights", true, [&] { plugin_.engine.check_weights(state); }, site);
-  if (problem) throw CheckpointError(path.string() + " cannot be loaded: " + *problem);
-  ++loads_;
-  plugin_.step.abandon();
-  plugin_.engine.load_weights(state);
 }
 
 }  // namespace lockstep::detail

@@ -29,7 +29,9 @@ class Checkpointer {
   std::optional<Path> resume(const Path& root, const CallSite& site);
   StateDict weights(const CallSite& site);
   void export_weights(const Path& file, const CallSite& site);
-  void load_weights(const Path& path, const CallSite& site);
+  LoadReport load_weights(const Path& path, const LoadOptions& options, const CallSite& site);
+  /// For a call that reads the weights, which is collective only with sharded masters.
+  void before_reading(const CallSite& site);
 
   /// How often weights were loaded.
   std::int64_t loads() const { return loads_; }
@@ -43,6 +45,9 @@ class Checkpointer {
   };
   using Problem = std::optional<std::string>;
 
+  static void throw_if(const Problem& problem) {
+    if (problem) throw CheckpointError(*problem);
+  }
   HookHandle add(Added added);
   /// This plugin, and all that are part of its checkpoints.
   std::vector<PluginAccess::Impl*> family() const;
@@ -50,9 +55,10 @@ class Checkpointer {
   Problem attempt(const std::string& what, bool takes_part, const std::function<void()>& work,
                   const CallSite& site);
   Problem try_load(const Path& one, const CallSite& site);
+  StateDict read_weights(const Path& path) const;
   StateDict collect(HostCode& host);
-  void check(const StateDict& state, HostCode& host);
-  void restore(const StateDict& state, HostCode& host);
+  void check(const StateDict& stored, HostCode& host);
+  void restore(const StateDict& stored, HostCode& host);
 
   PluginAccess::Impl& plugin_;
   HookList<Added> added_;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <lockstep/amp/detail/resize.h>
 #include <lockstep/plugin/plugin.h>
 #include <lockstep/training/detail/step.h>
 
@@ -48,6 +49,8 @@ class HostHooks final : public StepHooks {
   HookList<ResultHook> on_update;
   HookList<ResultHook> on_overflow;
   HookList<std::function<void(const StepResult&)>> on_step;
+  /// For the ready-made hooks, after Plugin::resize() of the parameter with that index.
+  HookList<std::function<void(std::size_t, const amp::detail::Resize&)>> on_resize;
 
  private:
   struct Setting {

@@ -53,7 +53,7 @@ Plugin::Impl::Impl(const World& of_world, const Models& models, const Optimizers
       replicas(detail::Replicas::attach(world, work, options.distributed,
                                         settings_of(config, sharded), site)) {}
 
-Plugin::Plugin(const World& world, torch::nn::Module& model, torch::optim::Optimizer& optimizer,
+Plugin::Plugin(const World& world, const ModelRef& model, torch::optim::Optimizer& optimizer,
                const PluginOptions& options, const CallSite& site)
     : Plugin(world, Models{{"", model}}, Optimizers{optimizer}, options, site) {}
 
@@ -77,6 +77,8 @@ Plugin::PrecisionScope::PrecisionScope(Plugin& plugin)
   // A hook may write to the weights, as it could on the CPU.
   if (self.hooks.has_prompt_hook()) self.deliver();
   self.hooks.before_forward.run();
+  self.hooks.share_options();
+  self.step.take_replacements(false);
   if (!self.swaps.active()) self.engine.before_forward();
   autocast_.emplace(self.parameters.device().type(), self.config.autocast);
 }
@@ -133,6 +135,10 @@ StepResult Plugin::step(const CallSite& site) {
   return impl().step.step(site);
 }
 
+StepResult Plugin::step_with(const detail::Closure& closure, const CallSite& site) {
+  return impl().step.step(closure, site);
+}
+
 void Plugin::end_accumulation() {
   impl().step.end_accumulation();
 }
@@ -154,8 +160,12 @@ torch::optim::Optimizer& Plugin::as_optimizer() {
       impl_->hooks.share_options();
       impl_->deliver();
     };
-    auto stand_in = std::make_unique<detail::StandIn>(
-        optimizers(), [this] { step(); }, rest);
+    const auto take_step = [this](const detail::Closure& closure) {
+      at::Tensor loss;
+      closure ? impl().step.step(closure, {}, &loss) : step();
+      return loss;
+    };
+    auto stand_in = std::make_unique<detail::StandIn>(optimizers(), take_step, rest);
     self.hooks.stand_in = stand_in.get();
     stand_in_ = std::move(stand_in);
   }
@@ -201,8 +211,9 @@ const Optimizers& Plugin::optimizers() const {
 
 std::vector<std::pair<std::string, at::Tensor>> Plugin::named_parameters() const {
   std::vector<std::pair<std::string, at::Tensor>> named;
-  for (const auto& entry : impl().parameters.parameters())
-    named.emplace_back(entry.name, entry.tensor);
+  const detail::Parameters& parameters = impl().parameters;
+  for (const std::size_t i : parameters.present())
+    named.emplace_back(parameters[i].name, parameters[i].tensor);
   return named;
 }
 
@@ -236,7 +247,17 @@ void Plugin::export_weights(const std::filesystem::path& file, const CallSite& s
 }
 
 void Plugin::load_weights(const std::filesystem::path& path, const CallSite& site) {
-  impl().checkpointer.load_weights(path, site);
+  load_some_weights(path, {}, site);
+}
+
+LoadReport Plugin::load_some_weights(const std::filesystem::path& path, const LoadOptions& options,
+                                     const CallSite& site) {
+  return impl().checkpointer.load_weights(path, options, site);
+}
+
+Scope Plugin::fp32_weights(const CallSite& site) {
+  impl().checkpointer.before_reading(site);
+  return impl().engine.fp32_weights(*impl().replicas);
 }
 
 void Plugin::detach(const CallSite& site) {

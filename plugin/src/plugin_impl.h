@@ -18,6 +18,7 @@ struct Plugin::Impl {
   /// Collective. Runs them, and leaves the trained weights in the models until the scope ends.
   Scope rest(const std::string& call, const CallSite& site) {
     Scope trained = swaps.suspend();
+    step.host_code().run([&] { hooks.share_options(); });
     step.rest(call, site);
     return trained;
   }

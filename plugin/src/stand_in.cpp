@@ -16,7 +16,8 @@ std::vector<double> option_values(const torch::optim::OptimizerParamGroup& group
 
 }  // namespace
 
-StandIn::StandIn(Optimizers real, std::function<void()> step, std::function<void()> rest)
+StandIn::StandIn(Optimizers real, std::function<at::Tensor(const LossClosure&)> step,
+                 std::function<void()> rest)
     : Optimizer(std::vector<torch::optim::OptimizerParamGroup>(), real[0].get().defaults().clone()),
       real_(std::move(real)),
       step_(std::move(step)),
@@ -29,7 +30,7 @@ void StandIn::synchronize() {
     const auto& added = param_groups_[pairings_.size()];
     torch::optim::Optimizer& real = only_real();
     real.add_param_group(added);
-    pairings_.push_back({0, real.param_groups().size() - 1, option_values(added)});
+    pairings_.push_back({0, real.param_groups().size() - 1, option_values(added), added.params()});
   }
   for (std::size_t o = 0; o < real_.size(); ++o) {
     const auto& groups = real_[o].get().param_groups();
@@ -39,7 +40,7 @@ void StandIn::synchronize() {
         continue;
       }
       param_groups_.push_back(groups[g]);
-      pairings_.push_back({o, g, option_values(groups[g])});
+      pairings_.push_back({o, g, option_values(groups[g]), groups[g].params()});
     }
   }
   for (std::size_t k = 0; k < pairings_.size(); ++k) {
@@ -53,16 +54,31 @@ void StandIn::synchronize() {
     write_options(real.options(), merged);
     write_options(param_groups_[k].options(), merged);
     pairing.agreed = std::move(merged);
+    const auto changed = [&](const std::vector<at::Tensor>& tensors) {
+      return !std::ranges::equal(tensors, pairing.tensors,
+                                 [](const auto& a, const auto& b) { return a.is_same(b); });
+    };
+    if (changed(param_groups_[k].params())) real.params() = param_groups_[k].params();
+    if (changed(real.params())) pairing.tensors = param_groups_[k].params() = real.params();
+    // State that the trainer has put here, for a tensor that it replaced.
+    for (std::size_t p = 0; !state_.empty() && p < real.params().size(); ++p) {
+      if (auto given = state_.find(real.params()[p].unsafeGetTensorImpl()); given != state_.end()) {
+        if (given->second)
+          real_[pairing.optimizer].get().state()[given->first] = std::move(given->second);
+        state_.erase(given);
+      }
+    }
   }
 }
 
 at::Tensor StandIn::step(LossClosure closure) {
+  if (closure && needs_closure(real_[0])) return step_(closure);
   at::Tensor loss;
   if (closure) {
     const c10::AutoGradMode grad_mode(true);
     loss = closure();
   }
-  step_();
+  step_(nullptr);
   return loss;
 }
 

@@ -45,6 +45,8 @@ class WeightSwaps {
       if (suspended > 0) return;
       for (const Values& values : swaps) {
         for (const auto& [parameter, value] : values) {
+          // A load may have taken it back to a shape for which there is no such value.
+          if (parameter.sizes() != value.sizes()) continue;
           trained.emplace_back(parameter.detach(), parameter.detach().clone());
           parameter.detach().copy_(value);
         }

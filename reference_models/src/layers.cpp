@@ -1,6 +1,6 @@
 #include "layers.h"
 
-#include <ATen/autocast_mode.h>
+#include <lockstep/core/detail/libtorch.h>
 
 #include <cmath>
 

@@ -1,6 +1,6 @@
 // What each level casts, and how writes to half weights and masters are kept.
 
-#include <ATen/autocast_mode.h>
+#include <lockstep/core/detail/libtorch.h>
 #include <torch/nn/modules/batchnorm.h>
 #include <torch/nn/modules/conv.h>
 #include <torch/nn/modules/normalization.h>

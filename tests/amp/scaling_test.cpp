@@ -1,6 +1,5 @@
 // The loss scale, overflows, clipping and accumulation.
 
-#include <c10/util/env.h>
 #include <lockstep/amp/detail/engine.h>
 #include <torch/nn/utils/clip_grad.h>
 
@@ -36,10 +35,10 @@ TEST(Scaler, MovesWithinItsBounds) {
 }
 
 TEST(Scaler, MatchesGradScaler) {
-  const auto python = c10::utils::get_env("LOCKSTEP_PYTHON");
-  if (!python) GTEST_SKIP() << "LOCKSTEP_PYTHON is not set";
+  const char* python = std::getenv("LOCKSTEP_PYTHON");
+  if (python == nullptr) GTEST_SKIP() << "LOCKSTEP_PYTHON is not set";
   const std::string script = "xx...x..x......xxx.x...........x.";
-  const std::string command = "'" + *python + "' '" LOCKSTEP_SCALER_PEER "' " + script;
+  const std::string command = "'" + std::string(python) + "' '" LOCKSTEP_SCALER_PEER "' " + script;
   FILE* pipe = popen(command.c_str(), "r");  // NOLINT(cert-env33-c,bugprone-command-processor)
   ASSERT_NE(pipe, nullptr);
   std::string expected(4096, '\0');

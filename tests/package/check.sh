@@ -75,7 +75,7 @@ case $1 in
   mismatch)
     install_and_move
     refuses 99 "built with LibTorch 2.*other has 2.99.0" -S consumer
-    refuses 3 "version 2.3.0, and Lockstep needs" -S "$SOURCE"
+    refuses 2 "version 2.2.0, and Lockstep needs" -S "$SOURCE"
     ;;
   headers)
     install_and_move

@@ -1,7 +1,5 @@
 #include "plugin/events.h"
 
-#include <c10/util/env.h>
-
 #include <cstdlib>
 
 #include "support/ranks.h"
@@ -15,8 +13,8 @@ struct Mishap {};
 
 }  // namespace
 
-Deferral::Deferral() : was_on_(c10::utils::has_env(kDeferVariable)) {
-  c10::utils::set_env(kDeferVariable, "1");
+Deferral::Deferral() : was_on_(std::getenv(kDeferVariable) != nullptr) {
+  setenv(kDeferVariable, "1", 1);
 }
 
 Deferral::~Deferral() {

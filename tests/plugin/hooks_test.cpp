@@ -1,4 +1,3 @@
-#include <c10/util/env.h>
 #include <torch/optim/schedulers/step_lr.h>
 
 #include "plugin/scenario.h"
@@ -42,7 +41,7 @@ RANKS_TEST(Hooks, RunInTheStatedOrderUntilRemoved, .sizes = {2}) {
   run.step();
   run.step(true);
   EXPECT_EQ(trace,
-            test_device().is_cpu() && !c10::utils::has_env("LOCKSTEP_TEST_DEFER")
+            test_device().is_cpu() && std::getenv("LOCKSTEP_TEST_DEFER") == nullptr
                 ? "before after first second update step before after first second overflow step "
                 : "before after first second step update before after first second step overflow ");
 

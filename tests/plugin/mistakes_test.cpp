@@ -1,7 +1,6 @@
 // Mistakes in a training loop end in a message, on every rank.
 
 #include <torch/nn/utils/clip_grad.h>
-#include <torch/optim/lbfgs.h>
 
 #include "plugin/scenario.h"
 
@@ -364,8 +363,6 @@ RANKS_TEST(Mistake, BadAttachments, .sizes = {1}) {
               mentions("bucket_bytes is 0"));
   EXPECT_THAT(refusal(*optimizer, {.distributed = {.wire_dtype = c10::kHalf}}),
               mentions("kFloat, kBFloat16"));
-  torch::optim::LBFGS lbfgs(net.parameters());
-  EXPECT_THAT(refusal(lbfgs, {}), mentions("closure"));
   struct Derived : torch::optim::SGD {
     using SGD::SGD;
   } derived(net.parameters(), 0.1);

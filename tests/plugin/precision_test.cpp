@@ -2,7 +2,7 @@
 
 #include <torch/nn/modules/batchnorm.h>
 
-#include <ATen/autocast_mode.h>
+#include <lockstep/core/detail/libtorch.h>
 #include <lockstep/plugin/detail/checkpoint_files.h>
 #include <torch/serialize.h>
 

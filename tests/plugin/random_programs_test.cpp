@@ -1,7 +1,6 @@
 // Seeded random training programs against the one-process oracle. LOCKSTEP_TEST_PROGRAMS sets how
 // many run for each number of ranks, and LOCKSTEP_TEST_SEED the first seed.
 
-#include <c10/util/env.h>
 #include <lockstep/core/detail/hash.h>
 
 #include <thread>
@@ -160,8 +159,8 @@ struct Program {
 };
 
 int setting(const char* name, int fallback) {
-  const auto text = c10::utils::get_env(name);
-  return text ? std::stoi(*text) : fallback;
+  const char* text = std::getenv(name);
+  return text != nullptr ? std::stoi(text) : fallback;
 }
 
 RANKS_TEST(RandomPrograms, EqualTheOracle, .sizes = {2, 3, 4},

@@ -102,8 +102,11 @@ at::Tensor during_backward(const at::Tensor& x, const std::function<void()>& act
 at::Tensor joined(const std::vector<at::Tensor>& tensors) {
   std::vector<at::Tensor> parts{at::empty({0}, c10::kDouble)};
   for (const auto& tensor : tensors) {
-    if (tensor.defined())
-      parts.push_back(tensor.detach().to_dense().cpu().to(c10::kDouble).reshape(-1));
+    if (!tensor.defined()) continue;
+    const at::Tensor dense = tensor.detach().to_dense().cpu();
+    parts.push_back((dense.is_complex() ? at::view_as_real(dense.resolve_conj()) : dense)
+                        .to(c10::kDouble)
+                        .reshape(-1));
   }
   return at::cat(parts);
 }

@@ -3,7 +3,6 @@
 #include "support/ranks.h"
 
 #include <arpa/inet.h>
-#include <c10/util/env.h>
 #include <poll.h>
 #include <spawn.h>
 #include <sys/wait.h>
@@ -152,8 +151,8 @@ void run_on_ranks(const std::string& name, const RanksOptions& options) {
 
 int main(int argc, char** argv) {
   testing::InitGoogleMock(&argc, argv);
-  if (const auto fd = c10::utils::get_env(lockstep::test::kWorkerVariable)) {
-    return lockstep::test::serve_jobs(std::stoi(*fd));
+  if (const char* fd = std::getenv(lockstep::test::kWorkerVariable)) {
+    return lockstep::test::serve_jobs(std::stoi(fd));
   }
   int status = RUN_ALL_TESTS();
   // Sanitizers report leaks in the exit status.

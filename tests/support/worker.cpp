@@ -1,7 +1,6 @@
 // A rank's side of the harness.
 
 #include <ATen/Parallel.h>
-#include <c10/util/env.h>
 #include <gtest/gtest-spi.h>
 #include <sys/prctl.h>
 
@@ -57,8 +56,9 @@ std::string run_job(const std::string& job, int parent) {
 }  // namespace
 
 c10::Device test_device() {
-  return c10::utils::get_env("LOCKSTEP_TEST_DEVICE") == "cuda" ? c10::Device(c10::kCUDA, 0)
-                                                               : c10::Device(c10::kCPU);
+  const char* name = std::getenv("LOCKSTEP_TEST_DEVICE");
+  return name != nullptr && name == std::string("cuda") ? c10::Device(c10::kCUDA, 0)
+                                                        : c10::Device(c10::kCPU);
 }
 
 bool register_body(const std::string& name, RankBody body) noexcept {

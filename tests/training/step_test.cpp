@@ -45,7 +45,6 @@ struct Script final : detail::Peers, detail::Updater, detail::StepHooks {
     trace += c10::str("update*", factor, ' ');
     return {std::make_shared<detail::Outcome>(detail::Outcome::Kind::attempted, number, flags)};
   }
-  void step_unfused(const Update&) override { trace += "unfused "; }
 
   void describe(Occasion, detail::Report& report) override {
     report.standing.gradient_hooks = report.standing.later_hooks = hooked;

@@ -22,7 +22,8 @@ std::uint64_t sample_print(const at::Tensor& tensor) {
     const char* place = bytes + span * (probe * 37 % 64) / 63;
     std::uint64_t word = 0;
     // A constant length needs no call.
-    width == sizeof word ? std::memcpy(&word, place, sizeof word) : std::memcpy(&word, place, width);
+    width == sizeof word ? std::memcpy(&word, place, sizeof word)
+                         : std::memcpy(&word, place, width);
     found = found || word != 0;
     hash.add(word);
   }

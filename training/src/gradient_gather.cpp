@@ -9,7 +9,8 @@ namespace {
 
 /// Whether a kernel can read `grad` in place of `view`.
 bool is_laid_out_like(const at::Tensor& grad, const at::Tensor& view) {
-  if (grad.device() != view.device() || grad._is_zerotensor() || grad.is_neg()) return false;
+  if (grad.device() != view.device() || grad._is_zerotensor() || grad.is_neg() || grad.is_conj())
+    return false;
   for (std::int64_t d = 0; d < view.dim(); ++d) {
     if (view.size(d) > 1 && grad.stride(d) != view.stride(d)) return false;
   }
@@ -65,12 +66,12 @@ at::Tensor Gradients::release(std::size_t index) {
 kernels::Flow Gradients::flow_into(std::size_t index, bool keeps) const {
   const at::Tensor& view = slots_[index].view;
   const at::Tensor& held = held_[index].tensor;
-  const auto type = kernels::type_of(view.scalar_type());
+  const auto type = kernels::type_of(real_type(view));
   return {.from = held.defined() ? held.const_data_ptr() : nullptr,
           .onto = keeps ? view.const_data_ptr() : nullptr,
           .to = view.data_ptr(),
-          .size = view.numel(),
-          .from_type = held.defined() ? kernels::type_of(held.scalar_type()) : type,
+          .size = real_count(view),
+          .from_type = held.defined() ? kernels::type_of(real_type(held)) : type,
           .onto_type = type,
           .to_type = type};
 }

@@ -87,14 +87,16 @@ Gradients::Gradients(Parameters& parameters, Layout& layout, bool masters, Log l
 
 Gradients::~Gradients() {
   clear();
-  for (std::size_t i = 0; i < slots_.size(); ++i) {
-    const auto position = pre_hooks_[i];
-    if (!position) continue;
-    const at::Tensor& tensor = parameters_[i].tensor;
-    tensor.remove_hook(*position);
-    if (auto* ours = PostHook::of(tensor)) {
-      autograd::impl::set_post_acc_grad_hooks(tensor, ours->release_host());
-    }
+  for (std::size_t i = 0; i < slots_.size(); ++i) unhook(i);
+}
+
+void Gradients::unhook(std::size_t index) {
+  const auto position = std::exchange(pre_hooks_[index], std::nullopt);
+  if (!position) return;
+  const at::Tensor& tensor = owners_[index].first;
+  tensor.remove_hook(*position);
+  if (auto* ours = PostHook::of(tensor)) {
+    autograd::impl::set_post_acc_grad_hooks(tensor, ours->release_host());
   }
 }
 
@@ -176,7 +178,8 @@ void Gradients::after_gradient(std::size_t index) {
     show(index, slot.stashed ? (*this)[index] : at::Tensor());
     return;
   }
-  if (!grad.defined()) return;
+  // The gradient of a parameter that was resized waits for its new slot.
+  if (!grad.defined() || grad.sizes() != slot.view.sizes()) return;
   plain_listener_->before_plain_gradient();
   take(index);
   if (reached_plainly_.empty()) {

@@ -21,10 +21,12 @@ void spare_if_kept(at::Tensor& ours, std::size_t own_handles) {
 }  // namespace
 
 void Gradients::refresh() {
-  parameters_.refresh();
   grow();
   Indices wanted;
   for (std::size_t i = 0; i < slots_.size(); ++i) {
+    // It has had no gradient of ours since it was displaced, so a backward has reached it.
+    const at::Tensor& displaced = parameters_[i].displaced;
+    if (displaced.defined() && displaced.grad().defined()) parameters_.reinstate(i);
     if (layout_.manages(i)) {
       check_parameter(i);
       if (!pre_hooks_[i] && parameters_[i].is_trained()) hook(i);
@@ -56,6 +58,38 @@ void Gradients::grow() {
   held_.resize(slots_.size());
   pre_hooks_.resize(slots_.size());
   leftovers_.resize(slots_.size());
+  for (std::size_t i = owners_.size(); i < slots_.size(); ++i) {
+    owners_.emplace_back(parameters_[i].tensor, parameters_[i].revision);
+  }
+  if (std::exchange(revision_, parameters_.revision()) != parameters_.revision()) release_changed();
+}
+
+void Gradients::release_changed() {
+  Indices changed;
+  for (std::size_t i = 0; i < slots_.size(); ++i) {
+    const NamedTensor& now = parameters_[i];
+    const auto& [before, revision] = owners_[i];
+    if (revision == now.revision) continue;
+    changed.push_back(i);
+    if (!before.is_same(now.tensor)) unhook(i);
+    if (before.is_same(now.displaced)) {
+      log_("'" + now.name +
+           "' is now saved from the tensor that took its place in the optimizer. If "
+           "the model still uses the old one, freeze that with requires_grad_(false) before the "
+           "change");
+    }
+    if (!before.is_same(now.tensor) || before.grad().sizes() != before.sizes() ||
+        before.grad().is_same(slots_[i].shown)) {
+      before.mutable_grad().reset();
+    }
+    release(i);
+    slots_[i] = {};
+    leftovers_[i].reset();
+    owners_[i] = {now.tensor, now.revision};
+  }
+  if (changed.empty()) return;
+  layout_.release(changed);
+  allocate();
 }
 
 void Gradients::manage(Indices indices) {
@@ -86,8 +120,10 @@ void Gradients::allocate() {
   for (const std::size_t i : layout_.managed()) {
     Slot& slot = slots_[i];
     const Layout::Place& place = layout_[i];
-    at::Tensor view =
-        shaped(buffers_[place.buffer].narrow(0, place.offset, place.size), parameters_[i].tensor);
+    at::Tensor run = buffers_[place.buffer].narrow(0, place.offset, place.size);
+    if (c10::isComplexType(place.dtype)) run = at::view_as_complex(run.view({place.size / 2, 2}));
+    // The parameter itself may have been converted since, which the next refresh refuses.
+    at::Tensor view = shaped(run, slot.view.defined() ? slot.view : parameters_[i].tensor);
     // A shown slot keeps its old tensor as `.grad`, so that the host's changes are still found.
     if (slot.present()) view.copy_(slot.view);
     slot.all_zero = !slot.present();
@@ -127,9 +163,9 @@ const std::vector<kernels::Segment>& Gradients::table() {
     const at::Tensor& wide = slots_[i].wide;
     rows[i] = {.grad = (*this)[i].data_ptr(),
                .weight = wide.data_ptr(),
-               .size = wide.numel(),
-               .grad_type = kernels::type_of((*this)[i].scalar_type()),
-               .weight_type = kernels::type_of(wide.scalar_type())};
+               .size = real_count(wide),
+               .grad_type = kernels::type_of(real_type((*this)[i])),
+               .weight_type = kernels::type_of(real_type(wide))};
   }
   return rows;
 }

@@ -25,13 +25,18 @@ void Layout::extend() {
     // One at a time, so that the parts do not depend on when a rank noticed them.
     divide({places_.size() - 1});
   }
+  if (std::exchange(revision_, parameters_.revision()) == parameters_.revision()) return;
+  for (std::size_t i = 0; i < places_.size(); ++i) {
+    if (places_[i].revision != parameters_[i].revision) divide({i});
+  }
 }
 
 void Layout::divide(const std::vector<std::size_t>& run) {
   std::int64_t total = 0;
   for (const std::size_t i : run) {
     places_[i].start = total;
-    places_[i].size = parameters_[i].tensor.numel();
+    places_[i].size = real_count(parameters_[i].tensor);
+    places_[i].revision = parameters_[i].revision;
     total += padded(places_[i].size);
   }
   for (const std::size_t i : run) places_[i].shard_size = padded(total / options_.shards + 1);
@@ -48,7 +53,7 @@ Layout::Range Layout::part(std::size_t index, int shard) const {
 void Layout::manage(const std::vector<std::size_t>& indices) {
   for (const std::size_t i : indices) {
     places_[i].dtype = parameters_[i].tensor.scalar_type();
-    if (places_[i].size != parameters_[i].tensor.numel()) divide({i});
+    if (places_[i].size != real_count(parameters_[i].tensor)) divide({i});
     managed_.push_back(i);
   }
   std::ranges::sort(managed_);
@@ -57,15 +62,28 @@ void Layout::manage(const std::vector<std::size_t>& indices) {
   Hash hash;
   for (const std::size_t i : managed_) {
     Place& place = places_[i];
-    const auto dtype = options_.widen && is_half(place.dtype) ? c10::kFloat : place.dtype;
+    const auto dtype =
+        options_.widen && is_half(place.dtype) ? c10::kFloat : c10::toRealValueType(place.dtype);
     auto buffer = std::ranges::find(buffers_, dtype, &Buffer::dtype);
     if (buffer == buffers_.end()) buffer = buffers_.insert(buffer, {dtype});
     place.buffer = static_cast<int>(buffer - buffers_.begin());
     place.offset = std::exchange(buffer->size, buffer->size + padded(place.size));
     hash.add(i).add(static_cast<std::uint64_t>(dtype)).add(place.size);
   }
+  // A changed parameter has shards of its own, so ranks must agree on which those are.
+  for (std::size_t i = 0; i < places_.size(); ++i) {
+    if (places_[i].revision > 0) hash.add(i).add(hash_all(parameters_[i].shape));
+  }
   hash_ = hash.value();
   fill_buckets();
+}
+
+void Layout::release(const std::vector<std::size_t>& indices) {
+  for (const std::size_t i : indices) {
+    places_[i].buffer = -1;
+    std::erase(managed_, i);
+  }
+  manage({});
 }
 
 /// From the last parameter backwards, which is roughly the order that gradients come in.

@@ -1,6 +1,5 @@
 #include <ATen/ops/empty.h>
 #include <c10/util/Type.h>
-#include <lockstep/core/detail/text.h>
 #include <lockstep/training/detail/optimizers.h>
 #include <torch/optim/adagrad.h>
 #include <torch/optim/adam.h>
@@ -122,6 +121,15 @@ std::vector<std::string> option_names(const Optimizers& optimizers) {
 }
 
 at::Tensor save_archive(const optim::Optimizer& optimizer) {
+  // LBFGS cannot save the tensors that it has not written yet, and never reads them.
+  for (const auto& [key, state] : optimizer.state()) {
+    auto* lbfgs = dynamic_cast<optim::LBFGSParamState*>(state.get());
+    if (lbfgs == nullptr) continue;
+    lbfgs->al().reset();
+    for (at::Tensor* tensor : {&lbfgs->d(), &lbfgs->H_diag(), &lbfgs->prev_flat_grad()}) {
+      if (!tensor->defined()) *tensor = at::empty({0});
+    }
+  }
   torch::serialize::OutputArchive archive;
   optimizer.save(archive);
   std::ostringstream stream;
@@ -147,6 +155,9 @@ std::string type_name(const optim::Optimizer& optimizer) {
 }
 
 std::optional<kernels::Rule> fused_rule(const optim::Optimizer& optimizer) {
+  for (const auto& group : optimizer.param_groups()) {
+    if (std::ranges::any_of(group.params(), &at::Tensor::is_complex)) return std::nullopt;
+  }
   if (typeid(optimizer) == typeid(optim::Adam)) return kernels::Rule::adam;
   if (typeid(optimizer) == typeid(optim::AdamW)) return kernels::Rule::adamw;
   if (typeid(optimizer) == typeid(optim::SGD)) return kernels::Rule::sgd;
@@ -160,12 +171,40 @@ bool keeps_no_state(const optim::Optimizer& optimizer) {
   });
 }
 
-void refuse_closures(const Optimizers& optimizers) {
-  for (const optim::Optimizer& optimizer : optimizers) {
-    require(dynamic_cast<const optim::LBFGS*>(&optimizer) == nullptr, type_name(optimizer),
-            " evaluates the loss again through a closure, which Lockstep cannot scale or reduce; "
-            "use an optimizer that needs none, such as Adam, AdamW, SGD, RMSprop or Adagrad");
+bool needs_closure(const optim::Optimizer& optimizer) {
+  return dynamic_cast<const optim::LBFGS*>(&optimizer) != nullptr;
+}
+
+bool may_search(const optim::Optimizer& optimizer) {
+  const std::type_info& type = typeid(optimizer);
+  return type != typeid(optim::Adam) && type != typeid(optim::AdamW) &&
+         type != typeid(optim::SGD) && type != typeid(optim::RMSprop) &&
+         type != typeid(optim::Adagrad);
+}
+
+std::optional<ParameterState> open_state(optim::OptimizerParamState& state) {
+  if (auto* adam = dynamic_cast<optim::AdamParamState*>(&state)) {
+    return {{adam->step(), {&adam->exp_avg(), &adam->exp_avg_sq(), &adam->max_exp_avg_sq()}}};
   }
+  if (auto* adamw = dynamic_cast<optim::AdamWParamState*>(&state)) {
+    return {{adamw->step(), {&adamw->exp_avg(), &adamw->exp_avg_sq(), &adamw->max_exp_avg_sq()}}};
+  }
+  if (auto* sgd = dynamic_cast<optim::SGDParamState*>(&state))
+    return {{0, {&sgd->momentum_buffer()}}};
+  if (auto* rms = dynamic_cast<optim::RMSpropParamState*>(&state)) {
+    return {{rms->step(), {&rms->square_avg(), &rms->momentum_buffer(), &rms->grad_avg()}}};
+  }
+  if (auto* adagrad = dynamic_cast<optim::AdagradParamState*>(&state)) {
+    return {{adagrad->step(), {&adagrad->sum()}}};
+  }
+  return std::nullopt;
+}
+
+optim::OptimizerParamState* state_of(const Optimizers& optimizers, const NamedTensor& parameter) {
+  if (parameter.optimizer < 0) return nullptr;
+  auto& states = optimizers[parameter.optimizer].get().state();
+  const auto found = states.find(parameter.tensor.unsafeGetTensorImpl());
+  return found == states.end() ? nullptr : found->second.get();
 }
 
 }  // namespace lockstep::detail

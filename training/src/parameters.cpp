@@ -1,4 +1,5 @@
-#include <lockstep/core/detail/hash.h>
+// When to look at the models again, and what is refused. The scan is in parameter_matching.cpp.
+
 #include <lockstep/core/detail/tensors.h>
 #include <lockstep/core/detail/text.h>
 #include <lockstep/training/detail/parameters.h>
@@ -9,25 +10,8 @@
 namespace lockstep::detail {
 namespace {
 
-bool is_norm_layer(std::string_view type) {
-  if (type.ends_with("Impl")) type.remove_suffix(4);
-  if (type.ends_with("1d") || type.ends_with("2d") || type.ends_with("3d")) type.remove_suffix(2);
-  return type.ends_with("Norm");
-}
-
-void add_tensor(std::vector<NamedTensor>& list, std::unordered_map<const void*, std::size_t>& index,
-                NamedTensor entry) {
-  if (!entry.tensor.defined()) return;
-  const auto [place, is_new] = index.try_emplace(entry.tensor.unsafeGetTensorImpl(), list.size());
-  if (is_new) {
-    list.push_back(std::move(entry));
-    return;
-  }
-  NamedTensor& known = list[place->second];
-  if (known.name != entry.name &&
-      std::count(known.aliases.begin(), known.aliases.end(), entry.name) == 0) {
-    known.aliases.push_back(entry.name);
-  }
+bool is_bare(const NamedModel& model) {
+  return std::holds_alternative<at::Tensor>(model.module.source());
 }
 
 }  // namespace
@@ -35,114 +19,131 @@ void add_tensor(std::vector<NamedTensor>& list, std::unordered_map<const void*, 
 Parameters::Parameters(Models models, Optimizers optimizers)
     : models_(std::move(models)), optimizers_(std::move(optimizers)) {
   require(!models_.empty() && !optimizers_.empty(), "pass at least one model and one optimizer");
+  const auto modules = std::ssize(models_) - std::ranges::count_if(models_, is_bare);
   std::set<std::string> names;
   for (const auto& model : models_) {
-    require(names.insert(model.name).second && (models_.size() == 1 || !model.name.empty()),
+    const bool needs_name = is_bare(model) ? models_.size() > 1 : modules > 1;
+    require(names.insert(model.name).second && !(needs_name && model.name.empty()),
             "the model name '", model.name, "' is empty or used twice; give each model its own");
   }
-  refresh();
+  rescan();
   require(!parameters_.empty(), "the model has no parameters; register them before attaching");
+  device_ = parameters_[0].tensor.device();
+  for (const NamedTensor& entry : parameters_) check_entry(entry);
+  check_overlap();
+  check_names();
   check_pairing();
+  // They would keep a replaced tensor alive.
+  std::erase_if(models_, is_bare);
 }
 
-std::vector<const void*> Parameters::list_groups() const {
-  std::vector<const void*> list;
-  list.reserve(groups_.size());
+/// What must stay the same for the last scan to hold.
+std::vector<std::int64_t> Parameters::outline() const {
+  std::vector<std::int64_t> list;
+  list.reserve(outline_.size());
+  const auto add = [&](const void* address) {
+    list.push_back(reinterpret_cast<std::intptr_t>(address));
+  };
   for (const torch::optim::Optimizer& optimizer : optimizers_) {
     for (const auto& group : optimizer.param_groups()) {
-      for (const auto& tensor : group.params()) list.push_back(tensor.unsafeGetTensorImpl());
-      list.push_back(nullptr);
+      for (const auto& tensor : group.params()) add(tensor.unsafeGetTensorImpl());
+      add(nullptr);
     }
-    list.push_back(&optimizer);
+    add(&optimizer);
+  }
+  for (const auto& attribute : attributes_) add(attribute());
+  for (const NamedTensor& entry : parameters_) {
+    for (const std::int64_t size : entry.tensor.sizes()) list.push_back(size);
+    list.push_back(-1);
   }
   return list;
 }
 
 void Parameters::refresh() {
   // Through a copy: a refused change must leave no trace, so that the host can undo it and go on.
-  if (list_groups() != groups_) *this = rescanned();
+  if (outline() != outline_) *this = rescanned();
+}
+
+bool Parameters::take_replacements(bool thorough) {
+  if (!thorough && outline() == outline_) return false;
+  Parameters next = rescanned();
+  if (next.revision_ == revision_) return false;
+  *this = std::move(next);
+  return true;
 }
 
 Parameters Parameters::rescanned() const {
   Parameters next = *this;
-  for (const auto& model : models_) {
-    next.scan_module(model.name.empty() ? "" : model.name + ".", model.module);
+  next.rescan();
+  for (std::size_t i = 0; i < next.size(); ++i) {
+    if (i >= size() || next[i].revision != parameters_[i].revision) check_entry(next[i]);
   }
-  next.scan_optimizers();
-  next.check_new(size());
   next.check_overlap();
-  next.groups_ = list_groups();
   return next;
 }
 
-void Parameters::scan_module(const std::string& prefix, const torch::nn::Module& module) {
-  const bool norm = is_norm_layer(module.name());
-  for (const auto& item : module.named_parameters(false)) {
-    add_tensor(parameters_, parameter_index_, {prefix + item.key(), item.value(), {}, norm});
+std::vector<std::size_t> Parameters::present() const {
+  std::vector<std::size_t> indices;
+  for (std::size_t i = 0; i < size(); ++i) {
+    if (!parameters_[i].is_gone()) indices.push_back(i);
   }
-  for (const auto& item : module.named_buffers(false)) {
-    add_tensor(buffers_, buffer_index_, {prefix + item.key(), item.value(), {}, norm});
-  }
-  for (const auto& child : module.named_children()) {
-    scan_module(prefix + child.key() + ".", *child.value());
-  }
+  return indices;
 }
 
-void Parameters::scan_optimizers() {
-  for (auto& parameter : parameters_) {
-    parameter.optimizer = -1;
-    parameter.groups.clear();
-  }
-  Hash hash;
-  for (std::size_t o = 0; o < optimizers_.size(); ++o) {
-    const auto& groups = optimizers_[o].get().param_groups();
-    for (std::size_t g = 0; g < groups.size(); ++g) {
-      for (const auto& tensor : groups[g].params()) {
-        if (!parameter_index_.contains(tensor.unsafeGetTensorImpl())) {
-          add_tensor(parameters_, parameter_index_, {c10::str("extra_parameter_", size()), tensor});
-        }
-        const std::size_t index = parameter_index_.at(tensor.unsafeGetTensorImpl());
-        NamedTensor& parameter = parameters_[index];
-        require(parameter.optimizer < 0 || parameter.optimizer == static_cast<int>(o),
-                "parameter '", parameter.name, "' is in two optimizers; give it to one");
-        parameter.optimizer = static_cast<int>(o);
-        parameter.groups.push_back(g);
-        hash.add(index).add(o).add(g);
-      }
+std::optional<std::size_t> Parameters::index_of(const at::Tensor& tensor) const {
+  const auto found = index_.find(tensor.unsafeGetTensorImpl());
+  if (found == index_.end() || !parameters_[found->second].tensor.is_same(tensor))
+    return std::nullopt;
+  return found->second;
+}
+
+bool Parameters::is_orphan(std::size_t index) const {
+  const NamedTensor& entry = parameters_[index];
+  return entry.origin == NamedTensor::Origin::model && entry.name == extra_name(index);
+}
+
+void Parameters::check_entry(const NamedTensor& entry) const {
+  const auto& [name, tensor] = std::tie(entry.name, entry.tensor);
+  require(tensor.device() == device(), "parameter '", name, "' is on ", tensor.device(), " but '",
+          parameters_[0].name, "' is on ", device(), "; move the whole model to one device");
+  require(tensor.is_cpu() || tensor.is_cuda(), "parameter '", name, "' is on ", tensor.device(),
+          "; the devices supported are cpu and cuda");
+  require(tensor.layout() == c10::kStrided && tensor.is_leaf(), "parameter '", name,
+          "' is sparse or computed from another tensor; register a dense leaf tensor");
+  const auto real = real_type(tensor);
+  require(!tensor.requires_grad() || real == c10::kFloat || real == c10::kDouble ||
+              is_half(tensor.scalar_type()),
+          "parameter '", name, "' has type ", tensor.scalar_type(),
+          "; the types that can be trained are Float, Double, BFloat16, Half, ComplexFloat and "
+          "ComplexDouble");
+  require(!tensor.is_conj(), "parameter '", name,
+          "' is a conj() view; register resolve_conj() of it");
+}
+
+void Parameters::check_names() const {
+  std::set<std::string> names;
+  for (const auto* list : {&parameters_, &buffers_}) {
+    for (const NamedTensor& entry : *list) {
+      if (entry.origin != NamedTensor::Origin::bare) names.insert(entry.name);
     }
   }
-  grouping_hash_ = hash.value();
-}
-
-void Parameters::check_new(std::size_t first) const {
-  for (std::size_t i = first; i < size(); ++i) {
-    const auto& [name, tensor] = std::tie(parameters_[i].name, parameters_[i].tensor);
-    require(tensor.device() == device(), "parameter '", name, "' is on ", tensor.device(), " but '",
-            parameters_[0].name, "' is on ", device(), "; move the whole model to one device");
-    require(tensor.is_cpu() || tensor.is_cuda(), "parameter '", name, "' is on ", tensor.device(),
-            "; the devices supported are cpu and cuda");
-    require(tensor.layout() == c10::kStrided && tensor.is_leaf(), "parameter '", name,
-            "' is sparse or computed from another tensor; register a dense leaf tensor");
-    const auto dtype = tensor.scalar_type();
-    require(
-        !tensor.requires_grad() || dtype == c10::kFloat || dtype == c10::kDouble || is_half(dtype),
-        "parameter '", name, "' has type ", dtype,
-        "; the types that can be trained are Float, Double, BFloat16 and Half");
+  for (const NamedTensor& entry : parameters_) {
+    require(entry.origin != NamedTensor::Origin::bare || !names.contains(entry.name), "the name '",
+            entry.name, "' is a model's already; give the tensor another");
   }
 }
 
 /// Tensors from outside the models may be trained beside them, or beside frozen ones.
 void Parameters::check_pairing() const {
   bool trainable = false;
-  for (const auto& model : models_) {
-    for (const auto& tensor : model.module.get().parameters()) {
-      if (!tensor.defined()) continue;
-      if (parameters_[parameter_index_.at(tensor.unsafeGetTensorImpl())].optimizer >= 0) return;
-      trainable = trainable || tensor.requires_grad();
-    }
+  bool extras = false;
+  for (const NamedTensor& entry : parameters_) {
+    const bool is_extra = entry.origin == NamedTensor::Origin::extra;
+    if (!is_extra && entry.optimizer >= 0) return;
+    extras = extras || is_extra;
+    trainable = trainable || (!is_extra && entry.tensor.requires_grad());
   }
-  require(!trainable || std::none_of(parameters_.begin(), parameters_.end(),
-                                     [](const NamedTensor& entry) { return entry.optimizer >= 0; }),
+  require(!trainable || !extras,
           "the optimizer has none of the model's parameters; pass the optimizer that was built "
           "from this model, or freeze the model if only other tensors are to be trained");
 }

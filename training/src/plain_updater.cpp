@@ -14,13 +14,9 @@ Updater::Update PlainUpdater::update(double factor, bool is_final, std::int64_t 
   Update update{.outcome = std::make_shared<Outcome>(Outcome::Kind::attempted, number, status()),
                 .unfused = work_.parameters.optimizers()};
   for (const std::size_t i : work_.layout.managed()) {
-    if (work_.gradients.slot(i).present()) update.results.push_back(work_.parameters[i].tensor);
+    if (work_.parameters[i].optimizer >= 0) update.results.push_back(work_.parameters[i].tensor);
   }
   return update;
-}
-
-void PlainUpdater::step_unfused(const Update& update) {
-  for (torch::optim::Optimizer& optimizer : update.unfused) optimizer.step();
 }
 
 }  // namespace lockstep::detail

@@ -1,6 +1,8 @@
-// A step from its averaged gradients to its end. Backward passes are in step_backward.cpp.
+// A step from its averaged gradients to its end. Backward passes are in step_backward.cpp, and
+// closures in step_closure.cpp.
 
 #include <lockstep/core/detail/text.h>
+#include <lockstep/training/detail/optimizers.h>
 #include <lockstep/training/detail/step.h>
 
 #include <algorithm>
@@ -194,6 +196,14 @@ bool Step::finalize(const CallSite& site) {
 
 StepResult Step::step(const CallSite& site) {
   refuse_reentry("step()");
+  require(!evaluating_,
+          "step() was called inside a step's closure; leave only forward and backward there");
+  if (const auto& first = work_.parameters.optimizers()[0].get();
+      !closure_ && needs_closure(first)) {
+    throw UsageError(type_name(first) +
+                     " evaluates the loss by itself; pass step() a closure that runs forward and "
+                     "backward, and returns the loss");
+  }
   if (last_micro_batch()) {
     Ending ending;
     StepResult result = run_step(site, ending);
@@ -265,17 +275,29 @@ StepResult Step::update(double factor, const CallSite& site, Ending& ending) {
   }
   const bool was_final = std::exchange(current_.phase, Phase::updating) == Phase::final;
   const Updater::Update update = updater_.update(factor, was_final, number);
-  unread_ = update.outcome;
+  std::shared_ptr<const Outcome> outcome = update.outcome;
+  if (closure_ == nullptr) unread_ = outcome;
   std::vector<at::Tensor> wholes;
   wholes.reserve(update.sharded.size());
   for (const std::size_t i : update.sharded) wholes.push_back(work_.parameters[i].tensor);
   peers_.gather_shards(update.sharded, wholes);
   if (!update.unfused.empty()) {
-    host_.run([&] { updater_.step_unfused(update); });
+    if (closure_ != nullptr) {
+      outcome = search(update, site, ending);
+      if (outcome->kind == Outcome::Kind::attempted) unread_ = outcome;
+    } else {
+      host_.run([&] { step_unfused(update); });
+    }
     if (peers_.any_failed(host_, "", site)) ending.failure = recover(update.unfused);
-    peers_.align(update.results);
+    peers_.align(update.results, false);
   }
-  return StepResult(update.outcome);
+  return StepResult(outcome);
+}
+
+void Step::step_unfused(const Updater::Update& update) {
+  if (update.outcome->overflowed()) return;
+  const Scope precise = updater_.hand_over();
+  for (torch::optim::Optimizer& optimizer : update.unfused) optimizer.step();
 }
 
 // Results.
@@ -299,6 +321,7 @@ void Step::rest(const std::string& call, const CallSite& site) {
   refuse_reentry(call.c_str());
   deliver();
   if (peers_.any_failed(host_, call, site)) fail(recover());
+  take_replacements(true);
 }
 
 std::optional<std::string> Step::why_unfinished(const std::string& call) {

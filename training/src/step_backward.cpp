@@ -95,7 +95,19 @@ void Step::count(std::optional<std::int64_t> samples) {
   if (!std::exchange(current_.counted, true)) ++tally.units;
 }
 
+void Step::take_replacements(bool thorough) {
+  if (gradients_.in_backward() || current_.phase == Phase::updating) return;
+  try {
+    if (!work_.parameters.take_replacements(thorough)) return;
+    updater_.follow_changes();
+    gradients_.refresh();
+  } catch (const UsageError&) {  // NOLINT(bugprone-empty-catch): refresh() meets it again
+  }
+}
+
 void Step::refresh() {
+  work_.parameters.refresh();
+  updater_.follow_changes();
   gradients_.refresh();
   audit();
 }

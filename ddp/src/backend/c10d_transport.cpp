@@ -36,25 +36,29 @@ c10d::TCPStoreOptions store_options(const WorldOptions& options, int port) {
 
 }  // namespace
 
+std::unique_ptr<Transfer> C10dTransport::started(c10::intrusive_ptr<c10d::Work> work) {
+  return std::make_unique<C10dTransfer>(std::move(work));
+}
+
 std::unique_ptr<Transfer> C10dTransport::all_reduce(const at::Tensor& tensor, ReduceOp op) {
   std::vector<at::Tensor> tensors{tensor};
   c10d::AllreduceOptions options;
   options.reduceOp = to_c10d(op);
-  return std::make_unique<C10dTransfer>(backend_->allreduce(tensors, options));
+  return started(backend_->allreduce(tensors, options));
 }
 
 std::unique_ptr<Transfer> C10dTransport::broadcast(const at::Tensor& tensor, int root) {
   std::vector<at::Tensor> tensors{tensor};
   c10d::BroadcastOptions options;
   options.rootRank = root;
-  return std::make_unique<C10dTransfer>(backend_->broadcast(tensors, options));
+  return started(backend_->broadcast(tensors, options));
 }
 
 std::unique_ptr<Transfer> C10dTransport::all_gather(const at::Tensor& output,
                                                     const at::Tensor& input) {
   at::Tensor to = output;
   at::Tensor from = input;
-  return std::make_unique<C10dTransfer>(backend_->_allgather_base(to, from));
+  return started(backend_->_allgather_base(to, from));
 }
 
 PortDirectory launcher_directory(const WorldOptions& options) {

@@ -23,6 +23,8 @@ class C10dTransport : public Transport {
  protected:
   c10d::Backend& backend() const { return *backend_; }
 
+  virtual std::unique_ptr<Transfer> started(c10::intrusive_ptr<c10d::Work> work);
+
  private:
   c10::intrusive_ptr<c10d::Backend> backend_;
 };

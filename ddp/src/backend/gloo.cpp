@@ -1,3 +1,4 @@
+#include <lockstep/core/detail/libtorch.h>
 #include <sched.h>
 
 #include <algorithm>
@@ -107,15 +108,14 @@ std::shared_ptr<Transport> connect_gloo(const StorePtr& store, const WorldOption
                                         const std::string& own_address, Group group) {
   using Gloo = c10d::ProcessGroupGloo;
   const Scope batch = start_threads_as_batch();
-  auto settings = Gloo::Options::create(
-      std::chrono::ceil<std::chrono::milliseconds>(options.limits.rendezvous));
+  auto settings = Gloo::Options::create();
   settings->threads = group == Group::control ? 1 : 2;
   settings->devices.push_back(options.network_interface.empty()
                                   ? Gloo::createDeviceForHostname(own_address)
                                   : Gloo::createDeviceForInterface(options.network_interface));
-  c10::intrusive_ptr<c10d::Backend> backend =
-      c10::make_intrusive<Gloo>(store, options.rank, options.size, settings);
-  backend->setTimeout(kNoBackendTimeout);
+  auto backend = libtorch::connect<Gloo>(
+      std::chrono::ceil<std::chrono::milliseconds>(options.limits.rendezvous), kNoBackendTimeout,
+      settings, store, options.rank, options.size);
   return std::make_shared<GlooTransport>(std::move(backend), group);
 }
 

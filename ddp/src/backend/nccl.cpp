@@ -1,10 +1,12 @@
 #include <ATen/detail/CUDAHooksInterface.h>
 #include <c10/cuda/CUDAFunctions.h>
-#include <c10/util/env.h>
+#include <lockstep/core/detail/libtorch.h>
 #include <lockstep/core/detail/text.h>
 
 #include <algorithm>
 #include <atomic>
+#include <cstdlib>
+#include <mutex>
 #include <torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>
 
 #include "backend/backends.h"
@@ -15,11 +17,12 @@ namespace {
 
 class NcclTransport : public C10dTransport {
  public:
-  using C10dTransport::C10dTransport;
+  NcclTransport(const c10::intrusive_ptr<c10d::ProcessGroupNCCL>& nccl, Seconds limit)
+      : C10dTransport(nccl), nccl_(*nccl), limit_(limit) {}
 
   ~NcclTransport() override {
     try {
-      if (!aborted_) backend().shutdown();
+      if (!aborted_) nccl_.shutdown();
     } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the run is over anyway
     }
   }
@@ -27,15 +30,16 @@ class NcclTransport : public C10dTransport {
   void abort() override {
     aborted_ = true;
     try {
-      backend().abort();
+      nccl_.abort();
     } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the fault is already known
     }
   }
 
   std::optional<std::string> failure() override {
-    const auto error = backend().getError();
-    if (error == c10d::ErrorType::SUCCESS) return std::nullopt;
-    if (error == c10d::ErrorType::TIMEOUT) {
+    const std::lock_guard lock(mutex_);
+    const auto health = libtorch::health(nccl_, latest_, Clock::now() - latest_start_ > limit_);
+    if (health == libtorch::Health::sound) return std::nullopt;
+    if (health == libtorch::Health::timed_out) {
       return "an NCCL transfer did not end within the stall limit; look for a hung GPU or a broken "
              "link with NCCL_DEBUG=WARN, or raise LOCKSTEP_STALL_SECONDS";
     }
@@ -43,7 +47,23 @@ class NcclTransport : public C10dTransport {
   }
 
  private:
+  using Clock = std::chrono::steady_clock;
+
+  std::unique_ptr<Transfer> started(c10::intrusive_ptr<c10d::Work> work) override {
+    if constexpr (!libtorch::kReportsErrors<c10d::ProcessGroupNCCL>) {
+      const std::lock_guard lock(mutex_);
+      latest_ = work;
+      latest_start_ = Clock::now();
+    }
+    return C10dTransport::started(std::move(work));
+  }
+
+  c10d::ProcessGroupNCCL& nccl_;
+  Seconds limit_;
   std::atomic<bool> aborted_ = false;
+  std::mutex mutex_;
+  c10::intrusive_ptr<c10d::Work> latest_;
+  Clock::time_point latest_start_;
 };
 
 }  // namespace
@@ -52,17 +72,17 @@ std::shared_ptr<Transport> connect_nccl(const StorePtr& store, const WorldOption
                                         const std::string& own_address) {
   // These are LibTorch's only switches for its watchdog, which would end the process on a fault
   // rather than let the host catch it, and for a thread that polls the store.
-  c10::utils::set_env("TORCH_NCCL_ASYNC_ERROR_HANDLING", "0", true);
-  c10::utils::set_env("TORCH_NCCL_BLOCKING_WAIT", "0", true);
+  setenv("TORCH_NCCL_ASYNC_ERROR_HANDLING", "0", 1);
+  setenv("TORCH_NCCL_BLOCKING_WAIT", "0", 1);
   // After an error the watchdog otherwise sleeps for a minute, holding a lock, to allow a dump.
-  c10::utils::set_env("TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC", "0", false);
-  c10::utils::set_env("TORCH_NCCL_RETHROW_CUDA_ERRORS", "0", false);
-  c10::utils::set_env("TORCH_NCCL_ENABLE_MONITORING", "0", false);
-  c10::utils::set_env("TORCH_NCCL_DUMP_ON_TIMEOUT", "0", false);
+  setenv("TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC", "0", 0);
+  setenv("TORCH_NCCL_RETHROW_CUDA_ERRORS", "0", 0);
+  setenv("TORCH_NCCL_ENABLE_MONITORING", "0", 0);
+  setenv("TORCH_NCCL_DUMP_ON_TIMEOUT", "0", 0);
   if (!options.network_interface.empty() || is_loopback(own_address)) {
     const std::string name =
         "=" + (options.network_interface.empty() ? "lo" : options.network_interface);
-    c10::utils::set_env("NCCL_SOCKET_IFNAME", name.c_str(), false);
+    setenv("NCCL_SOCKET_IFNAME", name.c_str(), 0);
   }
 
   // A high-priority stream, so that buckets do not queue behind backward's kernels.
@@ -76,7 +96,7 @@ std::shared_ptr<Transport> connect_nccl(const StorePtr& store, const WorldOption
   const c10::Device device = options.device.value_or(c10::kCUDA);
   backend->setBoundDeviceId(device);
   backend->eagerConnectSingleDevice(device);
-  return std::make_shared<NcclTransport>(std::move(backend));
+  return std::make_shared<NcclTransport>(backend, settings->timeout);
 }
 
 c10::Device choose_device(const WorldOptions& options) {
@@ -91,7 +111,7 @@ c10::Device choose_device(const WorldOptions& options) {
   if (options.device && options.device->has_index()) index = +options.device->index();
   require(index < count, "rank ", options.rank, " needs GPU ", index, " but sees only ", count,
           "; start one rank for each GPU, or set LOCKSTEP_DEVICE=cpu");
-  at::globalContext().lazyInitDevice(c10::kCUDA);
+  libtorch::initialize_cuda(at::globalContext());
   c10::cuda::set_device(static_cast<c10::DeviceIndex>(index));
   return {c10::kCUDA, static_cast<c10::DeviceIndex>(index)};
 }

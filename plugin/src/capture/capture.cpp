@@ -97,7 +97,7 @@ struct Capture::Impl {
 
   /// What the graphs were made for.
   std::optional<std::uint64_t> recorded_state;
-  std::vector<std::shared_ptr<torch::nn::Module>> modules;
+  std::vector<std::function<bool()>> modes;
   int restarts = 0;
   bool logged_limit = false;
   std::unique_ptr<detail::Recorder> recorder;
@@ -125,10 +125,11 @@ std::uint64_t Capture::Impl::fingerprint() const {
   for (const auto& entry : host.parameters.parameters()) add(entry.tensor);
   for (const auto& entry : host.parameters.buffers()) add(entry.tensor);
   for (const at::Tensor& buffer : host.work.gradients.buffers()) add(buffer);
-  for (const NamedModel& model : host.parameters.models())
-    hash.add(model.module.get().is_training());
-  for (const auto& module : modules) hash.add(module->is_training());
-  return hash.add(host.work.layout.hash()).add(host.checkpointer.loads()).value();
+  for (const auto& is_training : modes) hash.add(is_training());
+  return hash.add(host.work.layout.hash())
+      .add(host.parameters.revision())
+      .add(host.checkpointer.loads())
+      .value();
 }
 
 void Capture::Impl::restart() {
@@ -141,10 +142,7 @@ void Capture::Impl::restart() {
   }
   // A memory pool ends with its last graph.
   recorder = detail::make_recorder(device);
-  modules.clear();
-  for (const NamedModel& model : host.parameters.models()) {
-    std::ranges::move(model.module.get().modules(false), std::back_inserter(modules));
-  }
+  modes = detail::ModelScan(host.parameters.models()).modes;
   recorded_state = fingerprint();
 }
 

@@ -143,6 +143,10 @@ Header parse_header(std::string_view text) {
   return header;
 }
 
+Values parse_index(std::string_view text) {
+  return as_values(member(StrictJson::parse_object(text), "weight_map", "it"), "'weight_map'");
+}
+
 std::string format_manifest(const Manifest& manifest) {
   const Json root = {
       {"format", kFormatName},

@@ -1,4 +1,4 @@
-// The two JSON documents, to and from text. Only their syntax is checked here.
+// The JSON documents, to and from text. Only their syntax is checked here.
 #pragma once
 
 #include <cstdint>
@@ -48,6 +48,9 @@ Header parse_header(std::string_view text);
 std::string format_manifest(const Manifest& manifest);
 /// Also checks the format's version, and the manifest's own checksum.
 Manifest parse_manifest(std::string_view text);
+
+/// Of a sharded model: the file of each tensor.
+std::map<std::string, std::string> parse_index(std::string_view text);
 
 /// Text from a file, quoted and cut short for a message.
 std::string in_quotes(std::string_view text);

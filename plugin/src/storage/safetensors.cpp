@@ -157,13 +157,6 @@ void write_tensors(File& file, const StateDict& state) {
 
 namespace lockstep {
 
-StateDict read_safetensors(const std::filesystem::path& path) {
-  return storage::naming_file("read", path, [&] {
-    storage::File file(path, storage::File::Mode::Read);
-    return storage::read_tensors(file);
-  });
-}
-
 void write_safetensors(const std::filesystem::path& path, const StateDict& state) {
   storage::naming_file("write", path, [&] {
     const detail::FileReplacement replacement(path);

@@ -1,7 +1,7 @@
 #include "training/stock.h"
 
-#include <ATen/autocast_mode.h>
 #include <c10/util/ScopeExit.h>
+#include <lockstep/core/detail/libtorch.h>
 #include <torch/nn/utils/clip_grad.h>
 
 #include "training/replica.h"

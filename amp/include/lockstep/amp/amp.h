@@ -33,7 +33,7 @@ namespace amp {
 class Amp {
  public:
   /// Casts the models as `options` say, and adopts the optimizers' state. Throws UsageError.
-  Amp(torch::nn::Module& model, torch::optim::Optimizer& optimizer, const Options& options);
+  Amp(const ModelRef& model, torch::optim::Optimizer& optimizer, const Options& options);
   /// The same for models and optimizers that share a loss.
   Amp(const Models& models, const Optimizers& optimizers, const Options& options);
   /// Gives the parameters their fp32 values back.
@@ -69,6 +69,11 @@ class Amp {
 
   /// Unscales, clips, updates and clears. The fused optimizers do not wait for the device.
   StepResult step();
+  /// The same for an optimizer that evaluates the loss by itself.
+  template <std::invocable Closure>
+  StepResult step(Closure&& closure) {
+    return step_with(std::ref(closure));
+  }
   /// Makes the current micro-batch its step's last, as at the end of the data: finalize_gradients()
   /// and step() then act.
   void end_accumulation();
@@ -90,17 +95,22 @@ class Amp {
   /// Throws CheckpointError, before changing anything, if `state` does not fit.
   void load_state_dict(const StateDict& state);
 
+  /// The models hold fp32 weights until the scope ends, for torch::save and torch::load.
+  Scope fp32_weights();
+
   /// Leaves the models and optimizers as plain LibTorch objects. Later calls throw UsageError.
   void detach();
 
  private:
+  StepResult step_with(const std::function<at::Tensor()>& closure);
+
   struct Impl;
   Impl& impl() const;
   std::unique_ptr<Impl> impl_;
 };
 
 /// Apex's name for constructing an Amp. It is attached for as long as the result lives.
-[[nodiscard]] Amp initialize(torch::nn::Module& model, torch::optim::Optimizer& optimizer,
+[[nodiscard]] Amp initialize(const ModelRef& model, torch::optim::Optimizer& optimizer,
                              const Options& options);
 
 /// Finalizes the gradients and clips them. Returns their norm before clipping, and waits for the

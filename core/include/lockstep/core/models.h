@@ -3,18 +3,51 @@
 #include <torch/nn/module.h>
 #include <torch/optim/optimizer.h>
 
+#include <concepts>
 #include <cstdint>
 #include <functional>
+#include <memory>
 #include <optional>
 #include <string>
+#include <variant>
 #include <vector>
+
+namespace torch::jit {
+struct Module;
+}
 
 namespace lockstep {
 
-/// One of several models. Its parameters are called "NAME.parameter" in messages and files.
+/// A C++ module, which outlives it, or a TorchScript module, or one bare tensor.
+class ModelRef {
+ public:
+  using Source =
+      std::variant<torch::nn::Module*, std::shared_ptr<const torch::jit::Module>, at::Tensor>;
+
+  // NOLINTBEGIN(google-explicit-constructor)
+  template <typename Module>
+  requires(!std::same_as<std::remove_cvref_t<Module>, ModelRef> &&
+           std::convertible_to<Module, std::reference_wrapper<torch::nn::Module>>)
+      ModelRef(Module&& module)  // NOLINT(bugprone-forwarding-reference-overload)
+      : source_(&std::reference_wrapper<torch::nn::Module>(std::forward<Module>(module)).get()) {}
+  ModelRef(const torch::jit::Module& script);
+  ModelRef(const at::Tensor& tensor) : source_(tensor) {}
+
+  /// Throws UsageError unless it is a C++ module.
+  torch::nn::Module& get() const;
+  operator torch::nn::Module&() const { return get(); }
+  // NOLINTEND(google-explicit-constructor)
+  const Source& source() const { return source_; }
+
+ private:
+  Source source_;
+};
+
+/// One of several models. In messages and files its parameters are called "NAME.parameter", and a
+/// bare tensor "NAME". The name may be empty for the only module.
 struct NamedModel {
   std::string name;
-  std::reference_wrapper<torch::nn::Module> module;
+  ModelRef module;
 };
 
 using Models = std::vector<NamedModel>;
@@ -23,6 +56,7 @@ using Optimizers = std::vector<std::reference_wrapper<torch::optim::Optimizer>>;
 /// `model.parameters()` without repeats. That call lists a tied weight once for each of its names,
 /// and an optimizer built from it updates the weight that many times a step.
 std::vector<at::Tensor> unique_parameters(const torch::nn::Module& model);
+std::vector<at::Tensor> unique_parameters(const torch::jit::Module& model);
 
 struct BackwardOptions {
   /// How many samples the loss is the mean of. When every backward of a step says so, the step

@@ -47,7 +47,7 @@ class DistributedDataParallel {
  public:
   /// Collective. Checks that the ranks agree, or throws DivergenceError, and gives all of them rank
   /// 0's parameters and buffers. Throws UsageError for bad options.
-  DistributedDataParallel(const World& world, torch::nn::Module& model,
+  DistributedDataParallel(const World& world, const ModelRef& model,
                           torch::optim::Optimizer& optimizer,
                           const DataParallelOptions& options = {}, const CallSite& site = {});
   /// The same for models and optimizers that share a loss.
@@ -75,6 +75,11 @@ class DistributedDataParallel {
   /// Collective. Finalizes, steps the optimizers and clears the gradients. It does not look for
   /// non-finite gradients.
   DataParallelResult step(const CallSite& site = {});
+  /// Collective. The same for an optimizer that evaluates the loss by itself.
+  template <std::invocable Closure>
+  DataParallelResult step(Closure&& closure, const CallSite& site = {}) {
+    return step_with(std::ref(closure), site);
+  }
   /// Makes the current micro-batch its step's last, as at the end of the data: finalize_gradients()
   /// and step() then act. All ranks call it. Does not communicate.
   void end_accumulation();
@@ -88,6 +93,8 @@ class DistributedDataParallel {
   std::int64_t steps() const;
 
  private:
+  DataParallelResult step_with(const std::function<at::Tensor()>& closure, const CallSite& site);
+
   struct Impl;
   std::unique_ptr<Impl> impl_;
 };

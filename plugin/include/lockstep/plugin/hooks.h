@@ -34,8 +34,9 @@ class OwnedHooks {
 namespace lockstep::hooks {
 
 /// An exponential moving average of the parameters, kept in at least fp32 and checkpointed. It
-/// starts as the weights after the first update, and ignores skipped steps. It takes one launch a
-/// step, and waits for the device only until the first update.
+/// starts as the weights after the first update, and ignores skipped steps. It follows
+/// Plugin::resize(), and starts afresh for a parameter that the host has replaced. It takes one
+/// launch a step, and waits for the device only until the first update.
 class WeightAverage {
  public:
   /// Throws UsageError unless 0 <= decay < 1.
@@ -51,12 +52,16 @@ class WeightAverage {
 
  private:
   void update(const double* skip);
+  void forget_replaced();
 
   Plugin& plugin_;
   double decay_;
   std::map<std::string, at::Tensor> average_;
   /// The same tensors, in the order of the parameters. Undefined for one without an average.
   std::vector<at::Tensor> ordered_;
+  /// For each name, the tensor's place among the parameters and how often it had changed.
+  std::map<std::string, std::pair<std::size_t, std::int64_t>> sources_;
+  std::int64_t revision_ = 0;
   /// The step that was averaged before its result was known.
   std::int64_t early_step_ = 0;
   detail::OwnedHooks hooks_;

@@ -56,9 +56,9 @@ class Plugin {
   /// Collective. Checks that the ranks agree, or throws DivergenceError; gives all of them rank 0's
   /// parameters and buffers; casts the model; and adopts the optimizer's state. The model is
   /// already on world.device(). Throws UsageError for bad options.
-  Plugin(const World& world, torch::nn::Module& model, torch::optim::Optimizer& optimizer,
+  Plugin(const World& world, const ModelRef& model, torch::optim::Optimizer& optimizer,
          const PluginOptions& options = {}, const CallSite& site = {});
-  /// The same for models and optimizers that share a loss.
+  /// The same for models, bare tensors and optimizers that share a loss.
   Plugin(const World& world, const Models& models, const Optimizers& optimizers,
          const PluginOptions& options = {}, const CallSite& site = {});
   /// Gives the parameters their fp32 values back, without communicating. Sharded masters and
@@ -139,6 +139,17 @@ class Plugin {
   /// options differ, and TrainingError at the limits `max_consecutive_skips` and
   /// `report_unused_at`.
   StepResult step(const CallSite& site = {});
+  /// Collective. The same for an optimizer that evaluates the loss by itself, as LBFGS does.
+  /// `closure` runs forward and backward on this rank's share, and returns the loss. The optimizer
+  /// gets that and the gradients as means over ranks. If an evaluation overflows or throws, the
+  /// weights are as before the step. No rank may have joined. Waits for the device.
+  ///
+  /// With any other of torch::optim's optimizers, with several, or with `accumulation_steps`, it is
+  /// closure() followed by step().
+  template <std::invocable Closure>
+  StepResult step(Closure&& closure, const CallSite& site = {}) {
+    return step_with(std::ref(closure), site);
+  }
   /// Makes the current micro-batch its step's last, as at the end of the data: finalize_gradients()
   /// and step() then act. All ranks call it. Does not communicate.
   void end_accumulation();
@@ -150,6 +161,13 @@ class Plugin {
   /// they have not run. The next step does this by itself, as does each call that reads or ends
   /// the state. What those hooks throw is thrown here, on this rank alone.
   void synchronize();
+
+  /// Collective, between steps. Prunes and grows `parameter` in place along `dim`, with its master,
+  /// its moments and its averages. `keep` is a mask, or indices that may repeat, and the same on
+  /// all ranks; undefined keeps all. Rank 0's `add` follows those slices, with moments of zero.
+  /// Waits for the device. If it throws, it does so on all ranks and has changed nothing.
+  void resize(const at::Tensor& parameter, const at::Tensor& keep, const at::Tensor& add = {},
+              std::int64_t dim = 0, const CallSite& site = {});
 
   /// An optimizer for a trainer that knows nothing else: it has the host optimizers' groups, whose
   /// options it shares from step to step, and its step() is this plugin's.
@@ -243,9 +261,20 @@ class Plugin {
   /// Writes weights() as safetensors, atomically, under the same rule. Each rank that calls it
   /// writes, or only rank 0 when the masters are sharded.
   void export_weights(const std::filesystem::path& file, const CallSite& site = {});
-  /// Collective. Sets weights, masters and buffers from a safetensors file or a checkpoint, and
-  /// leaves the optimizers alone. Names may carry a "module." prefix.
+  /// Collective. Sets weights, masters and buffers from a checkpoint or from whatever
+  /// read_safetensors() takes, and leaves the optimizers alone. Names may carry a "module." prefix.
   void load_weights(const std::filesystem::path& path, const CallSite& site = {});
+  /// Collective. The same for a part of them. Throws CheckpointError if that part is empty.
+  template <typename = void>  // so that `{}` still means the call above
+  LoadReport load_weights(const std::filesystem::path& path, const LoadOptions& options,
+                          const CallSite& site = {}) {
+    return load_some_weights(path, options, site);
+  }
+  /// Until the scope ends, the models hold their weights in fp32, with the masters' precision, so
+  /// that torch::save and torch::load work on them. What is loaded then becomes the masters.
+  /// Meanwhile the plugin's other calls throw UsageError. One rank may call it alone, as with
+  /// weights().
+  Scope fp32_weights(const CallSite& site = {});
 
   /// Collective. Leaves the models and optimizers as plain fp32 LibTorch objects with the trained
   /// values. Waits for the device, and throws DivergenceError if the replicas differ. Later calls
@@ -256,6 +285,9 @@ class Plugin {
   friend detail::PluginAccess;
   struct Impl;
   Impl& impl() const;
+  StepResult step_with(const std::function<at::Tensor()>& closure, const CallSite& site);
+  LoadReport load_some_weights(const std::filesystem::path& path, const LoadOptions& options,
+                               const CallSite& site);
 
   // The host may hold references to these three after detach().
   World world_;

@@ -7,7 +7,9 @@
 
 namespace lockstep {
 
-/// Reads a safetensors file into CPU tensors; its `__metadata__` becomes `values`.
+/// Reads a safetensors file into CPU tensors; its `__metadata__` becomes `values`. The path may
+/// also be a model in Hugging Face's form: a NAME.safetensors.index.json with its shards beside it,
+/// or a folder that has one such index, or else a model.safetensors.
 ///
 /// The whole header is checked before any tensor is allocated, and the tensors never take more
 /// memory than the file's size. A header may have up to 64 MiB, and a tensor up to 64 dimensions.

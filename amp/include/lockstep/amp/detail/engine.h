@@ -2,6 +2,7 @@
 
 #include <lockstep/amp/amp.h>
 #include <lockstep/amp/detail/fused_state.h>
+#include <lockstep/amp/detail/resize.h>
 #include <lockstep/kernels/detail/passes.h>
 #include <lockstep/training/detail/step.h>
 
@@ -15,13 +16,14 @@ class Engine final : public lockstep::detail::Updater {
   /// Casts the models, and adopts the optimizers' state.
   Engine(const Config& config, Workspace& work);
 
+  void follow_changes() override { weights_.follow_changes(); }
   at::Tensor scale(const at::Tensor& loss) const override;
   at::Tensor status() const override { return passes_.status(); }
   void finalize(double factor) override;
   void discard() override;
   void prepare() override;
   Update update(double factor, bool is_final, std::int64_t number) override;
-  void step_unfused(const Update& update) override;
+  Scope hand_over() override;
   void book(bool overflowed) override { fused_.book(overflowed); }
   std::vector<at::Tensor> masters() const override;
 
@@ -41,14 +43,23 @@ class Engine final : public lockstep::detail::Updater {
 
   /// Parameters and buffers by name, on the CPU. Empty unless `keep`.
   StateDict weights(Peers& peers, bool keep);
-  /// These two take the names that weights() gives.
+  /// These two take the names that weights() gives. The second leaves alone what is missing.
   void check_weights(const StateDict& weights);
   void load_weights(const StateDict& weights) { weights_.load(weights); }
 
   /// Weights under "model/", and everything else under other prefixes.
   StateDict state(Peers& peers, const Progress& progress, bool keep);
-  void check_state(const StateDict& state);
+  /// `state` under the names that the parameters have here, for the two calls below or for its
+  /// weights alone. Throws CheckpointError.
+  StateDict with_present_names(StateDict state, bool to_resume = true);
+  /// For a run that has taken that many steps.
+  void check_state(const StateDict& state, std::int64_t steps);
   Progress load_state(const StateDict& state);
+
+  Scope fp32_weights(Peers& peers);
+  /// Throws UsageError for whatever would keep resize() from going through.
+  void check_resize(std::size_t index);
+  void resize(Peers& peers, std::size_t index, const Resize& how);
 
   /// Gives the optimizers plain state, and the parameters their fp32 values.
   void detach(Peers& peers);
@@ -58,12 +69,14 @@ class Engine final : public lockstep::detail::Updater {
   at::Tensor scaler() const { return passes_.status().narrow(0, 0, 2); }
   at::Tensor scale_like(const at::Tensor& tensor) const;
   void refresh();
+  void reshape(std::size_t index, c10::IntArrayRef shape, History history);
+  std::string describe_groups() const;
   bool has_gradient(std::size_t index) const;
-  const std::vector<kernels::Segment>& gradient_table(std::optional<int> optimizer = {});
-  void step_optimizer(int optimizer);
+  const std::vector<kernels::Segment>& gradient_table(bool only_unfused = false);
+  bool is_unfused(std::size_t index) const;
 
   const Config& config_;
-  const Parameters& parameters_;
+  Parameters& parameters_;
   const Layout& layout_;
   Gradients& gradients_;
   kernels::Passes passes_;

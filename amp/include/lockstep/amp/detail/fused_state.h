@@ -34,18 +34,19 @@ class FusedState {
 
   /// Tensors are "NAME/exp_avg" and so on, and "NAME/step".
   StateDict read(Peers& peers, bool keep);
-  void check(const StateDict& state) const;
+  void check(const StateDict& state, const StateDict& weights) const;
   void load(const StateDict& state);
-  /// Replaces the entries by plain ones.
-  void restore(Peers& peers);
+  /// Replaces the entries by plain ones, or only that parameter's until the next adopt().
+  void restore(Peers& peers, std::optional<std::size_t> only = {});
 
  private:
   struct Entry {
     /// Of this rank's part, 1-D.
-    std::array<at::Tensor, 3> moments;
+    std::array<at::Tensor, 3> moments{};
     /// What the host's entry holds: the same memory, with the parameter's shape unless sharded.
-    std::array<at::Tensor, 3> shown;
+    std::array<at::Tensor, 3> shown{};
     bool zero = true;
+    std::int64_t revision = 0;
     /// The host's entry as adopt() found it, if there was one.
     AttachedState* attached = nullptr;
   };
@@ -68,7 +69,8 @@ class FusedState {
   AttachedState* bind(std::size_t index);
   AttachedState& install(std::size_t index, const Moments& values);
   void put_plain(std::size_t index, kernels::Rule rule, const Moments& moments);
-  std::vector<std::optional<Moments>> gather(Peers& peers, bool keep, bool to_cpu);
+  std::vector<std::optional<Moments>> gather(Peers& peers, bool keep, bool to_cpu,
+                                             std::optional<std::size_t> only = {});
 
   const Parameters& parameters_;
   const Layout& layout_;
@@ -83,6 +85,7 @@ class FusedState {
   std::optional<std::uint64_t> rows_layout_;
   Tables tables_;
   Indices planned_;
+  std::int64_t revision_ = 0;
 };
 
 }  // namespace lockstep::amp::detail

@@ -1,14 +1,17 @@
 #pragma once
 
 #include <lockstep/amp/detail/config.h>
+#include <lockstep/core/scope.h>
 #include <lockstep/core/state_dict.h>
 #include <lockstep/training/detail/peers.h>
 
 #include <functional>
+#include <set>
 #include <vector>
 
 namespace lockstep::amp::detail {
 
+using History = NamedTensor::History;
 using lockstep::detail::Gradients;
 using lockstep::detail::Indices;
 using lockstep::detail::Layout;
@@ -27,6 +30,8 @@ class Weights {
   void cast();
   /// Takes in new parameters and writes to exposed masters, and notices a torch::load.
   void refresh();
+  /// The part of that which concerns replaced parameters. See Note [Rebuilt weights].
+  void follow_changes();
 
   bool was_cast(std::size_t index) const { return entries_[index].cast; }
   /// Of this rank's part, 1-D; undefined when the parameter has none.
@@ -49,22 +54,44 @@ class Weights {
   /// This rank's part of a tensor with the parameter's shape.
   at::Tensor part_of(std::size_t index, const at::Tensor& whole, c10::ScalarType dtype) const;
 
+  /// A copy of one parameter, with its master's precision.
+  at::Tensor whole(Peers& peers, std::size_t index) const;
+  /// Sets one parameter and its master.
+  void write(std::size_t index, const at::Tensor& value);
+
   StateDict read(Peers& peers, bool keep) const;
-  void check(const StateDict& weights) const;
+  /// The parameters for which `any_shape` holds may have another.
+  void check(const StateDict& weights,
+             const std::function<bool(const NamedTensor&)>& any_shape) const;
+  /// Leaves alone what `weights` lacks.
   void load(const StateDict& weights);
+  /// The models are fp32 until the scope ends, which takes in what was written to them.
+  Scope widen(Peers& peers);
   /// Gives the parameters their masters' values, as fp32.
   void restore(Peers& peers);
 
  private:
   struct Entry {
+    /// It was cast at the start, and it is so now.
+    bool eligible = false;
     bool cast = false;
-    at::Tensor master;
-    at::Tensor exposed;
+    /// The tensor and the revision that this is for.
+    at::Tensor tensor{};
+    std::int64_t revision = 0;
+    at::Tensor master{};
+    /// The same with the parameter's shape, unless it is sharded.
+    at::Tensor shaped_master{};
+    at::Tensor exposed{};
     std::int64_t exposed_version = 0;
     const void* data = nullptr;
   };
 
   void adopt(bool casts);
+  void build(const Indices& indices);
+  void rebuild(std::size_t index);
+  void to_fp32(Peers& peers);
+  void narrow(const std::vector<at::Tensor>& halves);
+  std::vector<at::Tensor> cast_buffers() const;
   void check_storage(std::size_t index);
   at::Tensor own_weight(std::size_t index) const;
   void* own_data(std::size_t index) const;
@@ -75,7 +102,12 @@ class Weights {
   const Parameters& parameters_;
   const Layout& layout_;
   std::vector<Entry> entries_;
-  std::vector<at::Tensor> cast_buffers_;
+  /// By name, since a script may put another tensor in a buffer's place.
+  std::set<std::string> cast_buffers_;
+  std::int64_t revision_ = 0;
+  bool logged_rounding_ = false;
+  /// Inside widen(), whose scope may outlive this.
+  std::shared_ptr<void> widened_;
 };
 
 }  // namespace lockstep::amp::detail

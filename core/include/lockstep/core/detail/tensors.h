@@ -4,6 +4,8 @@
 
 #include <ATen/core/Tensor.h>
 #include <ATen/ops/empty_strided.h>
+#include <ATen/ops/view_as_complex.h>
+#include <ATen/ops/view_as_real.h>
 
 #include <cstdint>
 
@@ -11,6 +13,26 @@ namespace lockstep::detail {
 
 inline bool is_half(c10::ScalarType dtype) {
   return dtype == c10::kHalf || dtype == c10::kBFloat16;
+}
+
+/// To the kernels, a complex element is two real ones.
+inline std::int64_t real_count(const at::Tensor& tensor) {
+  return tensor.is_complex() ? 2 * tensor.numel() : tensor.numel();
+}
+
+inline c10::ScalarType real_type(const at::Tensor& tensor) {
+  return c10::toRealValueType(tensor.scalar_type());
+}
+
+/// Safetensors has no complex type of 128 bits, so such a tensor is stored as pairs.
+inline at::Tensor to_stored(const at::Tensor& value) {
+  return value.scalar_type() == c10::kComplexDouble ? at::view_as_real(value) : value;
+}
+
+inline at::Tensor from_stored(const at::Tensor& stored, const at::Tensor& like) {
+  const bool pairs = like.is_complex() && stored.scalar_type() == c10::kDouble &&
+                     stored.dim() > 0 && stored.size(-1) == 2;
+  return pairs ? at::view_as_complex(stored.contiguous()) : stored;
 }
 
 /// Writes through this view bump no version counter of `dense`.

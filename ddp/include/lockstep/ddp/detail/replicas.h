@@ -26,6 +26,10 @@ class Replicas : public Peers {
   /// Throws DivergenceError if the replicas' weights differ.
   virtual void compare(const std::string& call, std::int64_t steps, const CallSite& site) = 0;
 
+  /// Throws DivergenceError, with the first line that differs and the remedy.
+  virtual void require_alike(const std::string& call, const std::vector<std::string>& lines,
+                             const std::string& remedy, const CallSite& site) = 0;
+
   /// What each rank's reducer has learnt, a row each. A gradient that comes late is rounded
   /// differently, so an exact resume needs this. Rows that do not fit are ignored.
   virtual at::Tensor schedules(const CallSite& site) = 0;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <lockstep/core/detail/host_copy.h>
+#include <lockstep/core/detail/tensors.h>
 #include <lockstep/kernels/detail/passes.h>
 
 #include <cstdint>
@@ -28,8 +29,8 @@ inline std::vector<bool> host_zeros(const std::vector<at::Tensor>& gradients) {
   table.reserve(gradients.size());
   for (const at::Tensor& gradient : gradients) {
     table.push_back({.grad = gradient.data_ptr(),
-                     .size = gradient.numel(),
-                     .grad_type = type_of(gradient.scalar_type())});
+                     .size = detail::real_count(gradient),
+                     .grad_type = type_of(detail::real_type(gradient))});
   }
   const at::Tensor norms = detail::HostCopy(Passes(gradients[0].device()).norms(table)).get();
   std::vector<bool> zeros(gradients.size());

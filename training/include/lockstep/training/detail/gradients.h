@@ -103,7 +103,8 @@ class Gradients {
   Gradients(const Gradients&) = delete;
   Gradients& operator=(const Gradients&) = delete;
 
-  /// Manages what the optimizers now train. Throws UsageError if a parameter changed its type.
+  /// Manages what the optimizers train, as the Parameters last saw them. A replaced parameter loses
+  /// its gradient. Throws UsageError if one changed its type.
   void refresh();
   void manage(Indices indices);
   void set_mirror(std::size_t index, const at::Tensor& master);
@@ -186,12 +187,14 @@ class Gradients {
 
   at::Tensor& grad_of(std::size_t index) const { return parameters_[index].tensor.mutable_grad(); }
   void grow();
+  void release_changed();
   void check_parameter(std::size_t index);
   void allocate();
   void show(std::size_t index, const at::Tensor& tensor);
   void hide(std::size_t index) { show(index, at::Tensor()); }
 
   void hook(std::size_t index);
+  void unhook(std::size_t index);
   bool in_foreign_backward() const;
   void before_gradient(std::size_t index);
   void after_gradient(std::size_t index);
@@ -213,6 +216,8 @@ class Gradients {
   std::vector<Slot> slots_;
   std::vector<Held> held_;
   std::vector<std::optional<unsigned>> pre_hooks_;
+  /// The tensor and the revision that the slot and the hooks are for.
+  std::vector<std::pair<at::Tensor, std::int64_t>> owners_;
   /// While not managed: the `.grad` that earlier steps left behind, which nobody clears.
   std::vector<at::Tensor> leftovers_;
   /// For `view`, and once widened, for `wide`. Empty when stale.
@@ -228,6 +233,7 @@ class Gradients {
   BackwardListener* listener_ = nullptr;
   PlainListener* plain_listener_ = nullptr;
   Recording* recording_ = nullptr;
+  std::int64_t revision_ = 0;
   int last_task_ = -1;
   bool in_backward_ = false;
   bool logged_foreign_ = false;

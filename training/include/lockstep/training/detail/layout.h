@@ -10,8 +10,8 @@ namespace lockstep::detail {
 /// Where each parameter's gradient lies, which bucket it travels in, and which rank updates which
 /// part of it. It holds no values.
 ///
-/// Buffers and buckets are a pure function of the managed set, which only grows. So a resumed run
-/// rounds its sums the same way.
+/// Buffers and buckets are a pure function of the managed set, which a parameter leaves only when
+/// it is replaced. So a resumed run rounds its sums the same way.
 class Layout {
  public:
   struct Options {
@@ -32,9 +32,10 @@ class Layout {
     int buffer = -1;
     std::int64_t offset = 0;
     std::size_t bucket = 0;
-    /// The parameter's, when it was laid out.
+    /// The parameter's, when it was laid out. The size counts real numbers.
     c10::ScalarType dtype{};
     std::int64_t size = 0;
+    std::int64_t revision = 0;
     /// Its start in a run of parameters, and how much of that run each shard has.
     std::int64_t start = 0;
     std::int64_t shard_size = 1;
@@ -52,10 +53,12 @@ class Layout {
 
   Layout(const Parameters& parameters, const Options& options);
 
-  /// Divides the parameters that have appeared since the last call among the shards.
+  /// Divides the parameters that have appeared or changed since the last call among the shards.
   void extend();
   /// Gives these parameters, which have none, a place in the buffers. All others may move.
   void manage(const std::vector<std::size_t>& indices);
+  /// Takes any place from these parameters, which have changed. All others may move.
+  void release(const std::vector<std::size_t>& indices);
 
   /// In ascending order.
   const std::vector<std::size_t>& managed() const { return managed_; }
@@ -63,7 +66,7 @@ class Layout {
   const Place& operator[](std::size_t index) const { return places_[index]; }
   const std::vector<Buffer>& buffers() const { return buffers_; }
   const std::vector<Bucket>& buckets() const { return buckets_; }
-  /// Changes with the buffers and buckets, so tables that depend on them are kept until it does.
+  /// Changes with the buffers, buckets and shards, so tables of those are kept until it does.
   std::uint64_t hash() const { return hash_; }
 
   const Options& options() const { return options_; }
@@ -83,6 +86,7 @@ class Layout {
   std::vector<Buffer> buffers_;
   std::vector<Bucket> buckets_;
   std::uint64_t hash_ = 0;
+  std::int64_t revision_ = 0;
 };
 
 }  // namespace lockstep::detail

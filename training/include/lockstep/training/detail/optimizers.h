@@ -4,6 +4,7 @@
 
 #include <lockstep/core/models.h>
 #include <lockstep/kernels/detail/segment.h>
+#include <lockstep/training/detail/named_tensor.h>
 
 #include <optional>
 #include <span>
@@ -38,13 +39,27 @@ void load_archive(torch::optim::Optimizer& optimizer, const at::Tensor& bytes, c
 
 std::string type_name(const torch::optim::Optimizer& optimizer);
 
-/// The rule of an optimizer that is exactly Adam, AdamW or SGD. A subclass may step differently.
+/// The rule of an optimizer that is exactly Adam, AdamW or SGD, and has no complex parameter. A
+/// subclass may step differently, and the kernels' arithmetic is real.
 std::optional<kernels::Rule> fused_rule(const torch::optim::Optimizer& optimizer);
 
 /// Whether it is SGD without momentum, whose step leaves no trace in its state.
 bool keeps_no_state(const torch::optim::Optimizer& optimizer);
 
-/// Throws UsageError for an optimizer that cannot step without a closure.
-void refuse_closures(const Optimizers& optimizers);
+/// Whether it cannot step without a closure, and whether it may call one more than once.
+bool needs_closure(const torch::optim::Optimizer& optimizer);
+bool may_search(const torch::optim::Optimizer& optimizer);
+
+/// What an optimizer keeps for one parameter.
+struct ParameterState {
+  std::int64_t step = 0;
+  /// They have the parameter's shape, or are undefined.
+  std::vector<at::Tensor*> moments{};
+};
+/// Nothing for a type other than those of Adam, AdamW, SGD, RMSprop and Adagrad.
+std::optional<ParameterState> open_state(torch::optim::OptimizerParamState& state);
+/// Null if there is none.
+torch::optim::OptimizerParamState* state_of(const Optimizers& optimizers,
+                                            const NamedTensor& parameter);
 
 }  // namespace lockstep::detail

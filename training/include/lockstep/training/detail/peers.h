@@ -94,13 +94,15 @@ class Peers {
   virtual void average(const std::function<void(BackwardListener*)>& backward) {
     if (backward) backward(nullptr);
   }
-  /// Once in each step, when the gradients have been averaged.
+  /// Once in each step, when the gradients have been averaged. It includes share_buffers().
   virtual void before_update() {}
+  virtual void share_buffers() {}
   /// Fills in the other shards' parts of `wholes`, which are laid out like those parameters.
   virtual void gather_shards(const Indices& /*indices*/,
                              const std::vector<at::Tensor>& /*wholes*/) {}
-  /// Makes what an optimizer's own step has computed the same on all ranks.
-  virtual void align(const std::vector<at::Tensor>& /*results*/) {}
+  /// Makes what an optimizer's own step has computed the same on all ranks. Like machines are
+  /// trusted to agree, unless they are known to `differ`.
+  virtual void align(const std::vector<at::Tensor>& /*results*/, bool /*differ*/) {}
   virtual std::vector<std::string> gather(const std::string& text, const CallSite& /*site*/) {
     return {text};
   }

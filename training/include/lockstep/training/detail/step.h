@@ -7,6 +7,8 @@
 
 namespace lockstep::detail {
 
+using Closure = std::function<at::Tensor()>;
+
 struct BackwardPass {
   at::Tensor loss;
   BackwardOptions options{};
@@ -51,10 +53,16 @@ class Step final : private Member, private PlainListener {
   Scope no_sync();
   bool finalize(const CallSite& site);
   StepResult step(const CallSite& site);
+  /// `first_loss` gets the mean of the first evaluation, if the optimizer may ask for more.
+  StepResult step(const Closure& closure, const CallSite& site, at::Tensor* first_loss = nullptr);
   void end_accumulation() { current_.ending = true; }
   StepResult flush(const CallSite& site);
   /// Discards the gradients and starts the step afresh.
   void abandon();
+
+  /// Takes in replaced parameters before a forward uses them. What it would refuse is left to the
+  /// next collective call. `thorough` is for a call that all ranks make.
+  void take_replacements(bool thorough);
 
   // The gate for calls that read or end the state.
 
@@ -140,6 +148,10 @@ class Step final : private Member, private PlainListener {
   bool run_finalize(const CallSite& site);
   StepResult run_step(const CallSite& site, Ending& ending);
   StepResult update(double factor, const CallSite& site, Ending& ending);
+  void step_unfused(const Updater::Update& update);
+  at::Tensor evaluate(const Closure& closure, const CallSite& site);
+  std::shared_ptr<const Outcome> search(const Updater::Update& first, const CallSite& site,
+                                        Ending& ending);
   void conclude(const CallSite& site);
   std::exception_ptr recover(const Optimizers& interrupted = {});
   void fail(const std::exception_ptr& failure);
@@ -162,6 +174,10 @@ class Step final : private Member, private PlainListener {
   std::int64_t own_steps_ = 0;
   std::shared_ptr<const Outcome> unread_;
   bool ended_early_ = false;
+  /// Of a step whose optimizer may evaluate the loss again, and its latest loss.
+  const Closure* closure_ = nullptr;
+  at::Tensor closure_loss_;
+  bool evaluating_ = false;
   /// Shared with the scopes, which may outlive this.
   std::shared_ptr<int> no_sync_depth_ = std::make_shared<int>();
 };

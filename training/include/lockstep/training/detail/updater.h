@@ -1,5 +1,6 @@
 #pragma once
 
+#include <lockstep/core/scope.h>
 #include <lockstep/training/detail/outcome.h>
 #include <lockstep/training/detail/workspace.h>
 
@@ -21,6 +22,8 @@ class Updater {
 
   virtual ~Updater() = default;
 
+  /// Rebuilds what it has for parameters that have changed. Cheap when none has.
+  virtual void follow_changes() {}
   /// The loss times its scale.
   virtual at::Tensor scale(const at::Tensor& loss) const { return loss; }
   /// A kernels::Status on the device, if there is one.
@@ -33,8 +36,9 @@ class Updater {
   virtual void prepare() {}
   /// Attempts step `number` with the stored gradients times `factor`.
   virtual Update update(double factor, bool is_final, std::int64_t number) = 0;
-  /// The rest of it, which is the host's code.
-  virtual void step_unfused(const Update& update) = 0;
+  /// Until the scope ends, the unfused optimizers see what they are to step: precise weights, and
+  /// that attempt's true gradients. Once for each attempt.
+  virtual Scope hand_over() { return Scope(nullptr); }
   /// Takes in how that attempt ended.
   virtual void book(bool /*overflowed*/) {}
   /// Copies of the weights that every rank holds whole.
@@ -48,7 +52,6 @@ class PlainUpdater final : public Updater {
 
   void finalize(double factor) override;
   Update update(double factor, bool is_final, std::int64_t number) override;
-  void step_unfused(const Update& update) override;
 
  private:
   Workspace& work_;

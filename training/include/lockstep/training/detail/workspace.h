@@ -16,6 +16,8 @@ struct StepOptions {
   /// Stored gradients carry a loss scale.
   bool scaled = false;
   bool masters = false;
+  /// Optimizers with a fused rule are stepped by the kernels, which round alike on all machines.
+  bool fuses = false;
   /// Whether a step's result is awaited only when it is needed.
   bool deferred = false;
   Layout::Options layout{};

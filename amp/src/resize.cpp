@@ -1,0 +1,101 @@
+// Parameters that change their shape, together with all that is kept for them.
+
+#include <ATen/ops/arange.h>
+#include <ATen/ops/cat.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/zeros_like.h>
+#include <lockstep/amp/detail/engine.h>
+#include <lockstep/core/detail/text.h>
+#include <lockstep/training/detail/optimizers.h>
+
+namespace lockstep::amp::detail {
+
+using lockstep::detail::require;
+
+Resize::Resize(const at::Tensor& parameter, const at::Tensor& keep, const at::Tensor& add,
+               std::int64_t along)
+    : dim(along < 0 ? along + parameter.dim() : along) {
+  require(dim >= 0 && dim < parameter.dim(), "resize() was given dimension ", along,
+          " of a parameter of shape ", parameter.sizes(), "; name one that it has");
+  const std::int64_t length = parameter.size(dim);
+  if (!keep.defined()) {
+    kept = at::arange(length, at::dtype(c10::kLong));
+  } else if (keep.scalar_type() == c10::kBool) {
+    require(keep.dim() == 1 && keep.numel() == length, "resize() was given a mask of shape ",
+            keep.sizes(), "; it must have shape [", length, "]");
+    kept = keep.nonzero().squeeze(1);
+  } else {
+    require(
+        keep.dim() == 1 && (keep.scalar_type() == c10::kLong || keep.scalar_type() == c10::kInt),
+        "resize() was given ", keep.scalar_type(), ' ', keep.sizes(),
+        " to keep; pass a 1-D tensor of Long indices, or a mask of Bool");
+    require((keep >= 0).logical_and(keep < length).all().item<bool>(),
+            "resize() was given an index that is out of range; they must be from 0 to ",
+            length - 1);
+    kept = keep;
+  }
+  kept = kept.to(parameter.device(), c10::kLong).contiguous();
+
+  std::vector<std::int64_t> shape = parameter.sizes().vec();
+  shape[dim] = add.defined() && add.dim() == parameter.dim() ? add.size(dim) : 0;
+  require(!add.defined() || (add.sizes() == shape && (parameter.is_complex() || !add.is_complex())),
+          "resize() cannot add a tensor of shape ", add.defined() ? add.sizes() : shape,
+          " along dimension ", dim, " of a parameter of shape ", parameter.sizes(),
+          "; all other sizes must be the same, and it may be complex only if that is");
+  const auto dtype = parameter.is_floating_point()
+                         ? c10::promoteTypes(parameter.scalar_type(), c10::kFloat)
+                         : parameter.scalar_type();
+  added = at::empty(shape, parameter.options().dtype(dtype));
+  if (add.defined()) added.copy_(add.detach());
+}
+
+at::Tensor Resize::values(const at::Tensor& whole) const {
+  return at::cat({whole.index_select(dim, kept), added.to(whole.scalar_type())}, dim);
+}
+
+at::Tensor Resize::moments(const at::Tensor& whole) const {
+  return at::cat({whole.index_select(dim, kept), at::zeros_like(added, whole.options())}, dim);
+}
+
+void Engine::check_resize(std::size_t index) {
+  refresh();
+  prepare();
+  const NamedTensor& parameter = parameters_[index];
+  if (parameter.optimizer < 0) return;
+  torch::optim::Optimizer& optimizer = parameters_.optimizers()[parameter.optimizer];
+  for (const auto& [key, state] : optimizer.state()) {
+    require(lockstep::detail::open_state(*state).has_value(),
+            "resize() does not know the state of ", lockstep::detail::type_name(optimizer),
+            "; clear its state() first, or replace the tensor and its state yourself");
+  }
+}
+
+void Engine::resize(Peers& peers, std::size_t index, const Resize& how) {
+  const c10::AutoGradMode no_grad(false);
+  fused_.restore(peers, index);
+  const at::Tensor values = how.values(weights_.whole(peers, index));
+  if (auto* state = lockstep::detail::state_of(parameters_.optimizers(), parameters_[index])) {
+    for (at::Tensor* moment : lockstep::detail::open_state(*state)
+                                  .value_or(lockstep::detail::ParameterState{})
+                                  .moments) {
+      if (moment->defined()) *moment = how.moments(*moment);
+    }
+  }
+  reshape(index, values.sizes(), std::max(parameters_[index].history, History::resized));
+  refresh();
+  weights_.write(index, values);
+  prepare();
+}
+
+/// Leaves zeros, for the caller to overwrite after a refresh().
+void Engine::reshape(std::size_t index, c10::IntArrayRef shape, History history) {
+  const at::Tensor& tensor = parameters_[index].tensor;
+  const auto format = tensor.dim() == std::ssize(shape) ? tensor.suggest_memory_format()
+                                                        : c10::MemoryFormat::Contiguous;
+  tensor.set_data(at::empty(shape, tensor.options(), format).zero_());
+  // A loss that the host still holds keeps this node alive, and it knows the old shape.
+  torch::autograd::impl::set_grad_accumulator(tensor, {});
+  parameters_.revise(index, history);
+}
+
+}  // namespace lockstep::amp::detail

@@ -1,0 +1,48 @@
+#include <lockstep/core/detail/hash.h>
+#include <lockstep/core/detail/text.h>
+#include <lockstep/ddp/detail/exchange.h>
+
+#include "plugin_impl.h"
+
+namespace lockstep {
+
+void Plugin::resize(const at::Tensor& parameter, const at::Tensor& keep, const at::Tensor& add,
+                    std::int64_t dim, const CallSite& site) {
+  Impl& self = impl();
+  const Scope at_rest = self.rest("resize()", site);
+  auto problem = self.step.why_unfinished("resize()");
+  std::size_t index = 0;
+  std::optional<amp::detail::Resize> how;
+  try {
+    // It may be frozen, and registered since the optimizers last changed.
+    self.parameters = self.parameters.rescanned();
+    const auto found = self.parameters.index_of(parameter);
+    detail::require(
+        found.has_value(),
+        "resize() was given a tensor that is none of this plugin's parameters; pass the "
+        "parameter itself, and not its master or a view");
+    index = found.value_or(0);
+    self.engine.check_resize(index);
+    how.emplace(parameter, keep, add, dim);
+  } catch (const std::exception&) {
+    problem = detail::message_of(std::current_exception());
+  }
+  problem = detail::first_problem(self.world, "resize()", problem, site);
+  if (problem || !how) throw UsageError(problem.value_or(""));
+
+  const std::string& name = self.parameters[index].name;
+  const at::Tensor kept = how->kept.cpu();
+  const auto checksum =
+      detail::Hash().add({static_cast<const char*>(kept.const_data_ptr()), kept.nbytes()});
+  self.replicas->require_alike(
+      "resize()",
+      {c10::str("'", name, "' of shape ", parameter.sizes(), ", dimension ", how->dim),
+       c10::str(kept.numel(), " kept slices with checksum ", checksum.value()),
+       c10::str("an addition of shape ", how->added.sizes())},
+      "decide from values that all ranks share, as after all_reduce() or broadcast()", site);
+  detail::broadcast_tensors(self.world, {how->added}, 0);
+  self.engine.resize(*self.replicas, index, *how);
+  self.hooks.on_resize.run(index, *how);
+}
+
+}  // namespace lockstep
