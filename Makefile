@@ -12,7 +12,7 @@ BUILD_TARGETS = cmake --build "$(BUILD)" --parallel $(JOBS)
 BUNDLED = kernels_tests amp_tests ddp_tests plugin_tests gpu_tests reference_models_tests \
           lockstep-vocoder lockstep-run lockstep-bench-passes lockstep-bench-worker
 
-.PHONY: all demo test bench bundle install lint clean
+.PHONY: all demo test bench bundle install lint oldest clean
 .NOTPARALLEL:
 
 all:
@@ -44,6 +44,10 @@ install: all
 lint:
 	@$(SETUP) lint
 	@"$$(sh cmake/setup.sh python)" cmake/lint.py --build "$(BUILD)" --jobs $(JOBS) $(FOLDERS)
+
+oldest:
+	@BUILD="$(BUILD)-oldest" sh cmake/setup.sh oldest
+	@cmake --build "$(BUILD)-oldest" --parallel $(JOBS) --target lockstep_plugin lockstep_samplers
 
 clean:
 	@if [ -f "$(BUILD)/CMakeCache.txt" ]; then cmake --build "$(BUILD)" --target clean; fi

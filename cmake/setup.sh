@@ -2,10 +2,12 @@
 # Installs what a goal of the Makefile lacks, and configures $BUILD. Does nothing twice.
 # Usage: setup.sh build|test|lint    prepare for that goal
 #        setup.sh clusters           install what the tests of mpirun and of two hosts need
+#        setup.sh oldest             fetch the oldest LibTorch supported, and configure for it
 #        setup.sh python             print the path of the environment's Python
 set -eu
 
 torch_version=2.11.0
+oldest_version=2.3.1
 cuda_version=13.0.2
 venv="${XDG_CACHE_HOME:-$HOME/.cache}/lockstep/torch-$torch_version"
 python="$venv/bin/python"
@@ -63,7 +65,7 @@ need_wheels() {
     python3 -c 'import ensurepip' 2>/dev/null || need_packages python3 python3-venv ca-certificates
     python3 -m venv --clear "$venv" || fail "cannot make a Python environment in $venv"
   fi
-  say "installing $what into $venv"
+  say "installing $what under $(dirname "$venv")"
   "$python" -m pip install --disable-pip-version-check --no-cache-dir "$@" ||
     fail "pip could not install $what. Check the network and the free space, and run make again." \
       "A LibTorch of your own can be named with CMAKE_PREFIX_PATH=/path/to/libtorch."
@@ -131,18 +133,32 @@ configure() {
   printf '%s\n%s\n' "$tools" "${CMAKE_ARGS:-}" >"$stamp"
 }
 
+# The wheel alone is enough to compile against. It has the C++ library's old ABI.
+configure_oldest() {
+  oldest="$(dirname "$venv")/oldest-$oldest_version"
+  need_wheels "LibTorch $oldest_version" --no-deps --no-compile --upgrade --only-binary :all: \
+    --python-version 3.11 --target "$oldest" "torch==$oldest_version"
+  torch="$oldest/torch" nvcc='' peer_python=''
+  CMAKE_ARGS="${CMAKE_ARGS:-} -DCMAKE_BUILD_TYPE=None -DLOCKSTEP_CUDA=OFF -DLOCKSTEP_BUILD_TESTS=OFF"
+  configure
+}
+
 case "${1:-}" in
   python) exec echo "$python" ;;
   clusters)
     need_packages openmpi-bin libopenmpi-dev iproute2 util-linux
     exit
     ;;
-  build | test | lint) ;;
-  *) fail "usage: setup.sh build|test|lint|clusters|python" ;;
+  build | test | lint | oldest) ;;
+  *) fail "usage: setup.sh build|test|lint|oldest|clusters|python" ;;
 esac
 
 need_packages g++ cmake ninja-build ccache mold pkg-config git libgtest-dev libgmock-dev \
   libbenchmark-dev libcli11-dev nlohmann-json3-dev libsndfile1-dev libsoxr-dev libxxhash-dev
+if [ "$1" = oldest ]; then
+  configure_oldest
+  exit
+fi
 find_libtorch
 find_nvcc
 if [ "$1" != build ] && [ -n "$peer_python" ]; then
