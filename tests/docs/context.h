@@ -3,10 +3,13 @@
 // The names that the manual's code uses without introducing them.
 
 #include <lockstep/lockstep.h>
+#include <torch/csrc/jit/serialization/import.h>
 #include <torch/data/dataloader.h>
 #include <torch/data/datasets/base.h>
 #include <torch/nn/utils/clip_grad.h>
 #include <torch/optim/schedulers/step_lr.h>
+#include <torch/serialize.h>
+#include <torch/types.h>
 
 #include <iostream>
 
@@ -45,7 +48,7 @@ struct Context {
   lockstep::samplers::DistributedSampler sampler;
   std::unique_ptr<Loader> loader;
   Batch batch, first_batch;
-  torch::Tensor x, loss;
+  torch::Tensor x, loss, points, colours;
   std::int64_t items, seed, samples, last_step;
   std::function<void()> validate;
 };
