@@ -310,6 +310,16 @@ def describe_machine() -> dict[str, Any]:
     }
 
 
+def default_suites(device: str, smoke: bool) -> list[str]:
+    if device == "cuda":
+        return list(SUITES | GPU_SUITES)
+    if smoke or "bf16" in Path("/proc/cpuinfo").read_text():
+        return list(SUITES)
+    # The peers would take hours over their emulation, and the ratio would say nothing.
+    print("bench: this CPU has no bf16 instructions, so half steps are left out", file=sys.stderr)
+    return [name for name in SUITES if not name.endswith("_half")]
+
+
 def others_cpu_seconds() -> float:
     """The user time of all processes on the machine, less that of our finished workers."""
     user, nice = Path("/proc/stat").read_text().split()[1:3]
@@ -343,7 +353,7 @@ def main() -> int:
     arguments.out.mkdir(parents=True, exist_ok=True)
     failed = []
     suites = SUITES | GPU_SUITES
-    for name in arguments.only or (suites if device == "cuda" else SUITES):
+    for name in arguments.only or default_suites(device, bench.smoke):
         print(f"bench: {name}", file=sys.stderr, flush=True)
         start, others = time.monotonic(), others_cpu_seconds()
         try:

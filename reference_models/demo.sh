@@ -6,7 +6,7 @@ set -eu
 bin=${1:?usage: demo.sh BIN_DIR [OUT_DIR]}
 out=${2:-$(dirname "$bin")/demo}
 
-# Without hardware for it, bf16 is emulated at a tenth of the speed of fp32.
+# Without hardware for it, bf16 is slower than fp32.
 if nvidia-smi -L 2>/dev/null | grep -q '^GPU' || grep -qE 'avx512_bf16|amx_bf16' /proc/cpuinfo; then
   level=O2
 else

@@ -18,10 +18,10 @@ struct DeviceLanes : Scalar {
   using Scalar::store;
 
   LOCKSTEP_INLINE static float load(const Float16* from) {
-    return __half2float(__ushort_as_half(from->bits));
+    return __half2float(__half_raw{from->bits});
   }
   LOCKSTEP_INLINE static void store(Float16* to, float value) {
-    to->bits = __half_as_ushort(__float2half_rn(value));
+    to->bits = static_cast<__half_raw>(__float2half_rn(value)).x;
   }
   LOCKSTEP_INLINE static float round(Float16 /*format*/, float value) {
     return __half2float(__float2half_rn(value));
