@@ -4,6 +4,7 @@
 #include <gtest/gtest-spi.h>
 #include <lockstep/ddp/distributed_data_parallel.h>
 #include <torch/optim/sgd.h>
+#include <torch/version.h>
 #include <unistd.h>
 
 #include <csignal>
@@ -170,6 +171,8 @@ RANKS_TEST(Fault, MainRankIsKilled, .deadline_seconds = 60) {
 }
 
 // Only a rare race makes a write meet a dead peer, so this raises its signal in each thread.
+// Older versions of LibTorch do not name them.
+#if TORCH_VERSION_MAJOR > 2 || TORCH_VERSION_MINOR >= 6
 RANKS_TEST(Fault, SigpipeInABackEndsThreadEndsNothing, .sizes = {2}) {
   rank.world().barrier();
   int signalled = 0;
@@ -182,6 +185,7 @@ RANKS_TEST(Fault, SigpipeInABackEndsThreadEndsNothing, .sizes = {2}) {
   EXPECT_GT(signalled, 0);
   EXPECT_EQ(rank.world().mean(2.0 * rank.number), 1);
 }
+#endif
 
 RANKS_TEST(Fault, RankIsFrozen, .deadline_seconds = 60) {
   rank.options.limits.heartbeat = 2s;

@@ -107,6 +107,16 @@ LOCKSTEP_INLINE Partial gather_thread(const Partial* partials, std::int64_t chun
   return total;
 }
 
+/// Not part of the lambda below, where nvcc 12.1 would compile the branch that is discarded.
+template <class Lanes, class Weight>
+LOCKSTEP_INLINE Real<Weight> precise_weight(const Weight& weight, [[maybe_unused]] bool has_master,
+                                            [[maybe_unused]] float master) {
+  if constexpr (kIsHalf<Weight>) {
+    if (has_master) return reconcile<Lanes>(Weight{}, Lanes::load(&weight), master);
+  }
+  return Lanes::load(&weight);
+}
+
 template <class Lanes, class Weight, class Grad>
 LOCKSTEP_INLINE void update_thread_as(const Operands<Weight, Grad>& x, Range range, int thread) {
   using T = Real<Weight>;
@@ -119,7 +129,7 @@ LOCKSTEP_INLINE void update_thread_as(const Operands<Weight, Grad>& x, Range ran
   for_each_pack<kCount>(range, thread, aligned, [&](auto access, std::int64_t i) {
     const auto grad = access.load(x.grad + i);
     auto weight = access.load(x.weight + i);
-    [[maybe_unused]] Pack<float, kCount> master{};
+    Pack<float, kCount> master{};
     Pack<T, kCount> first{};
     Pack<T, kCount> second{};
     Pack<T, kCount> second_peak{};
@@ -131,10 +141,7 @@ LOCKSTEP_INLINE void update_thread_as(const Operands<Weight, Grad>& x, Range ran
     if (states > 2) second_peak = access.load(x.second_peak + i);
 
     for (int k = 0; k < kCount; ++k) {
-      T value = Lanes::load(&weight.items[k]);
-      if constexpr (kIsHalf<Weight>) {
-        if (x.master) value = reconcile<Lanes>(Weight{}, value, master.items[k]);
-      }
+      T value = precise_weight<Lanes>(weight.items[k], x.master != nullptr, master.items[k]);
       value = optimize<Lanes>(x.coefficients, x.rescaling(Lanes::load(&grad.items[k])), value,
                               first.items[k], second.items[k], second_peak.items[k]);
       if constexpr (kIsHalf<Weight>) master.items[k] = value;
