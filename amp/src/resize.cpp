@@ -5,8 +5,10 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/zeros_like.h>
 #include <lockstep/amp/detail/engine.h>
+#include <lockstep/core/detail/libtorch.h>
 #include <lockstep/core/detail/text.h>
 #include <lockstep/training/detail/optimizers.h>
+#include <torch/csrc/autograd/function.h>
 
 namespace lockstep::amp::detail {
 
@@ -94,7 +96,8 @@ void Engine::reshape(std::size_t index, c10::IntArrayRef shape, History history)
                                                         : c10::MemoryFormat::Contiguous;
   tensor.set_data(at::empty(shape, tensor.options(), format).zero_());
   // A loss that the host still holds keeps this node alive, and it knows the old shape.
-  torch::autograd::impl::set_grad_accumulator(tensor, {});
+  torch::autograd::impl::set_grad_accumulator(
+      tensor, lockstep::detail::libtorch::weaken(std::decay_t<decltype(tensor.grad_fn())>()));
   parameters_.revise(index, history);
 }
 

@@ -13,7 +13,7 @@ namespace {
 // A key that lies below autograd, and that only Python's tracing would otherwise use.
 constexpr auto kKey = c10::DispatchKey::Fake;
 // Autograd carries debug info, like dispatch keys and callbacks, into its own threads.
-constexpr auto kKind = c10::DebugInfoKind::MOBILE_RUNTIME_INFO;
+const auto kKind = c10::DebugInfoKind::MOBILE_RUNTIME_INFO;
 
 struct Watcher : c10::DebugInfoBase, std::enable_shared_from_this<Watcher> {
   static Watcher* current() {

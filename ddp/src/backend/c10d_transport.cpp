@@ -1,5 +1,6 @@
 #include "backend/c10d_transport.h"
 
+#include <lockstep/core/detail/libtorch.h>
 #include <lockstep/core/detail/text.h>
 
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
@@ -76,6 +77,7 @@ Backends connect_backends(const WorldOptions& options, Meeting& meeting) {
     settings.isServer = true;
     // Left to itself, a TCPStore listens on every interface.
     settings.masterListenFd = meeting.store_listener.release();
+    settings.useLibUV = libtorch::kLibuvTakesSockets;
   }
   const StorePtr store = c10::make_intrusive<c10d::TCPStore>(options.address, settings);
   const auto part = [&](const char* name) -> StorePtr {

@@ -7,6 +7,7 @@
 #include <torch/version.h>
 
 #include <chrono>
+#include <memory>
 #include <thread>
 
 #if TORCH_VERSION_MAJOR == 2 && TORCH_VERSION_MINOR < 4
@@ -30,6 +31,19 @@ inline void set_autocast_dtype(DeviceType device, ScalarType dtype) {
 #endif
 
 namespace lockstep::detail::libtorch {
+
+/// Whether a TCPStore that is given a listening socket may use libuv. That of 2.6 refuses.
+constexpr bool kLibuvTakesSockets = TORCH_VERSION_MAJOR > 2 || TORCH_VERSION_MINOR >= 11;
+
+/// Autograd's nodes have one kind of pointer or the other.
+template <typename Node>
+std::weak_ptr<Node> weaken(const std::shared_ptr<Node>& node) {
+  return node;
+}
+template <typename Node>
+c10::weak_intrusive_ptr<Node> weaken(const c10::intrusive_ptr<Node>& node) {
+  return c10::weak_intrusive_ptr<Node>(node);
+}
 
 template <typename Event>
 void synchronize(const Event& event) {
