@@ -171,8 +171,8 @@ RANKS_TEST(Fault, MainRankIsKilled, .deadline_seconds = 60) {
 }
 
 // Only a rare race makes a write meet a dead peer, so this raises its signal in each thread.
-// Older versions of LibTorch do not name them.
-#if TORCH_VERSION_MAJOR > 2 || TORCH_VERSION_MINOR >= 6
+// Older versions of LibTorch do not name them all.
+#if TORCH_VERSION_MAJOR > 2 || TORCH_VERSION_MINOR >= 11
 RANKS_TEST(Fault, SigpipeInABackEndsThreadEndsNothing, .sizes = {2}) {
   rank.world().barrier();
   int signalled = 0;

@@ -163,6 +163,12 @@ int setting(const char* name, int fallback) {
   return text != nullptr ? std::stoi(text) : fallback;
 }
 
+// A hook fails while the only sound rank has joined, and has not yet heard of the last update.
+RANKS_TEST(RandomPrograms, RecoveryWaitsForAJoinedRanksHooks, .sizes = {2}) {
+  const Program program(1485);
+  expect_equal_to_oracle(rank.world(), program.scenario(), program.variant(rank));
+}
+
 RANKS_TEST(RandomPrograms, EqualTheOracle, .sizes = {2, 3, 4},
            .deadline_seconds = 180 + 2.0 * setting("LOCKSTEP_TEST_PROGRAMS", 0)) {
   const int count = setting("LOCKSTEP_TEST_PROGRAMS", 50);

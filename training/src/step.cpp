@@ -109,6 +109,8 @@ void Step::conclude(const CallSite& site) {
 }
 
 std::exception_ptr Step::recover(const Optimizers& interrupted) {
+  // Some ranks may have run the last step's hooks already, and those may write to the weights.
+  deliver();
   // What hooks wrote to masters must reach the weights before both are copied.
   postponing([&] { updater_.prepare(); });
   std::exception_ptr failure = peers_.recover(host_, updater_.masters(), interrupted);
