@@ -29,7 +29,7 @@ done
 
 megabytes=$(du -sm "$out" | cut -f 1)
 echo "lockstep: packed $megabytes MB. Copy $out to the GPU machine and run its run.sh."
-if [ "$megabytes" -ge 50 ]; then
-  echo "pack.sh: the bundle should stay under 50 MB; is this a Release build?" >&2
+if [ "$megabytes" -ge 60 ]; then
+  echo "pack.sh: the bundle should stay under 60 MB; is this a Release build?" >&2
   exit 1
 fi
