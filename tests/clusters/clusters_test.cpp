@@ -181,11 +181,14 @@ TEST_F(MpiProgram, NeedsNoAddressOrPort) {
     # As with Docker, both hosts have one address that leads nowhere.
     for host in alpha beta; do ip -n $host address add 172.17.0.1/32 dev lo; done
     mpi -n 2 test_trainer out=one steps=5 then steps=12
-    mpi -n 3 -H alpha:1,beta:2 test_trainer out=both)sh"));
+    mpi -n 2 test_trainer level=O2 out=half steps=5 then steps=12
+    mpi -n 3 test_trainer level=O2 out=half3 steps=5 then steps=12
+    mpi -n 3 -H alpha:1,beta:2 test_trainer out=both steps=5 then steps=12)sh"));
   EXPECT_THAT(result.out,
               AllOf(HasSubstr("rank 1 is local rank 1"), HasSubstr("rank 2 is local rank 0")));
   expect_oracle_losses("one", step_range(1, 12));
   expect_oracle_losses("both", step_range(1, 12));
+  for (const char* out : {"half", "half3"}) expect_oracle_losses(out, step_range(1, 12), 0.02);
 }
 
 TEST_F(MpiProgram, NamesARankThatIsCutOff) {
