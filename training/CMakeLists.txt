@@ -1,5 +1,6 @@
 lockstep_add_module(training
-  src/auditor.cpp src/gradient_gather.cpp src/gradient_hooks.cpp src/gradient_replay.cpp
+  src/auditor.cpp src/buffer_guard.cpp src/forward_watch.cpp
+  src/gradient_gather.cpp src/gradient_hooks.cpp src/gradient_replay.cpp
   src/gradients.cpp src/layout.cpp src/model_scan.cpp src/named_tensor.cpp src/optimizers.cpp
   src/parameter_matching.cpp src/parameters.cpp src/plain_updater.cpp src/step.cpp
   src/step_backward.cpp src/step_closure.cpp src/step_result.cpp src/workspace.cpp)

@@ -36,9 +36,9 @@ Amp::Impl& Amp::impl() const {
 }
 
 Autocast Amp::precision_scope() {
-  impl().step.take_replacements(false);
-  impl().engine.before_forward();
-  return {impl().parameters.device().type(), impl().config.autocast};
+  Impl& self = impl();
+  self.step.begin_forward();
+  return {self.parameters.device().type(), self.config.autocast, self.config.is_o2()};
 }
 
 at::Tensor Amp::cast_input(const at::Tensor& input) const {
@@ -99,6 +99,10 @@ std::optional<c10::ScalarType> Amp::half_dtype() const {
 
 double Amp::loss_scale() const {
   return impl().engine.loss_scale();
+}
+
+at::Tensor Amp::gradient_scale() const {
+  return impl().step.gradient_scale();
 }
 
 StateDict Amp::state_dict() {

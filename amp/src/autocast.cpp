@@ -3,13 +3,16 @@
 #include <lockstep/core/detail/tensors.h>
 #include <lockstep/core/detail/text.h>
 
+#include "widening.h"
+
 namespace lockstep::amp {
 
-Autocast::Autocast(c10::DeviceType device, std::optional<c10::ScalarType> dtype)
+Autocast::Autocast(c10::DeviceType device, std::optional<c10::ScalarType> dtype, bool half_weights)
     : device_(device),
       was_enabled_(at::autocast::is_autocast_enabled(device)),
       was_caching_(at::autocast::is_autocast_cache_enabled()),
-      previous_(at::autocast::get_autocast_dtype(device)) {
+      previous_(at::autocast::get_autocast_dtype(device)),
+      was_widening_(detail::is_widening()) {
   const auto type = dtype.value_or(previous_);
   lockstep::detail::require(type == c10::kFloat || lockstep::detail::is_half(type),
                             "cannot autocast to ", type,
@@ -17,12 +20,14 @@ Autocast::Autocast(c10::DeviceType device, std::optional<c10::ScalarType> dtype)
   at::autocast::set_autocast_dtype(device, type);
   at::autocast::set_autocast_enabled(device, dtype.has_value());
   at::autocast::set_autocast_cache_enabled(false);
+  detail::set_widening(was_widening_ || half_weights || dtype == c10::kFloat);
 }
 
 Autocast::~Autocast() {
   at::autocast::set_autocast_dtype(device_, previous_);
   at::autocast::set_autocast_enabled(device_, was_enabled_);
   at::autocast::set_autocast_cache_enabled(was_caching_);
+  detail::set_widening(was_widening_);
 }
 
 at::Tensor cast(const at::Tensor& tensor, c10::ScalarType dtype) {

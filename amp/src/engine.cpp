@@ -7,6 +7,7 @@
 #include <torch/csrc/autograd/autograd.h>
 
 #include <limits>
+#include <sstream>
 
 namespace lockstep::amp::detail {
 namespace {
@@ -39,12 +40,14 @@ struct PlainMath {
 
 Engine::Engine(const Config& config, Workspace& work)
     : config_(config),
+      work_(work),
       parameters_(work.parameters),
       layout_(work.layout),
       gradients_(work.gradients),
       passes_(parameters_.device()),
       weights_(config, work),
-      fused_(work, weights_) {
+      fused_(work, weights_),
+      frozen_(config, work, weights_) {
   const PlainMath plain;
   scaler()[0].fill_(config.scale.initial);
   weights_.cast();
@@ -173,11 +176,34 @@ void Engine::prepare() {
   const PlainMath plain;
   weights_.refresh();
   fused_.adopt();
+  frozen_.look();
+}
+
+void Engine::widen_written(Peers& peers, const CallSite& site) {
+  const PlainMath plain;
+  std::set<std::size_t> all;
+  for (const std::string& list : peers.gather(c10::Join(" ", frozen_.written()), site)) {
+    std::istringstream numbers(list);
+    for (std::size_t i = 0; numbers >> i;) {
+      if (weights_.was_cast(i)) all.insert(i);
+    }
+  }
+  frozen_.clear();
+  if (all.empty()) return;
+  weights_.keep_wide(peers, {all.begin(), all.end()});
+  std::vector<std::string> names;
+  for (const std::size_t i : all) names.push_back("'" + parameters_[i].name + "'");
+  config_.options.log(
+      "these frozen weights were written to, and are fp32 from now on so that small "
+      "changes are not rounded away: " +
+      lockstep::detail::list_names(names, 3) +
+      ". To have that from the start, name them in keep_fp32");
 }
 
 Engine::Update Engine::update(double factor, bool is_final, std::int64_t number) {
   using lockstep::detail::Outcome;
   const PlainMath plain;
+  frozen_.probe();
   const FusedState::Tables& tables = fused_.plan(number);
   Update update;
   for (std::size_t o = 0; o < parameters_.optimizers().size(); ++o) {

@@ -67,14 +67,27 @@ void Engine::check_weights(const StateDict& weights) {
   weights_.check(weights, {});
 }
 
+void Engine::load_weights(const StateDict& weights) {
+  frozen_.look();
+  weights_.load(weights);
+  frozen_.restart();
+}
+
+/// What the host writes inside reaches the masters, so it is not rounded away.
 Scope Engine::fp32_weights(Peers& peers) {
   refresh();
-  return weights_.widen(peers);
+  frozen_.look();
+  return Scope([this, wide = std::make_shared<Scope>(weights_.widen(peers)),
+                alive = std::weak_ptr(alive_)]() mutable {
+    wide.reset();
+    if (!alive.expired()) frozen_.restart();
+  });
 }
 
 StateDict Engine::state(Peers& peers, const Progress& progress, bool keep) {
   StateDict state;
   refresh();
+  frozen_.look();
   insert_under(state, "model/", weights_.read(peers, keep));
   insert_under(state, "moments/", fused_.read(peers, keep));
   if (!keep) return state;
@@ -104,6 +117,8 @@ StateDict Engine::state(Peers& peers, const Progress& progress, bool keep) {
   for (std::int64_t k = 0; k < std::ssize(present); ++k) {
     const NamedTensor& entry = parameters_[present[k]];
     if (layout_.manages(present[k])) managed.push_back(k);
+    if (weights_.was_widened(present[k])) state.values["fp32/" + entry.name] = "now";
+    if (frozen_.written().contains(present[k])) state.values["fp32/" + entry.name] = "next";
     if (entry.history == History::original) continue;
     state.values["changed/" + entry.name] =
         entry.history == History::replaced ? "replaced" : "resized";
@@ -170,7 +185,22 @@ void Engine::check_state(const StateDict& state, std::int64_t steps) {
   }
 }
 
+/// Frozen weights get the types that they had, or were about to get. Their values are yet to come.
+void Engine::load_widths(const StateDict& state, std::int64_t steps) {
+  Indices now;
+  Indices next;
+  for (const std::size_t i : parameters_.present()) {
+    const auto found = state.values.find("fp32/" + parameters_[i].name);
+    if (found == state.values.end() || !config_.is_o2() || !config_.masters) continue;
+    if (weights_.was_cast(i)) (found->second == "now" ? now : next).push_back(i);
+  }
+  Peers alone(work_);
+  weights_.keep_wide(alone, now);
+  frozen_.resume(steps, next);
+}
+
 Progress Engine::load_state(const StateDict& state) {
+  const auto steps = state.tensors.at("steps").item<std::int64_t>();
   const StateDict stored_weights = with_prefix(state, "model/");
   if (!with_prefix(state, "changed/").values.empty()) parameters_ = parameters_.rescanned();
   refresh();
@@ -183,6 +213,7 @@ Progress Engine::load_state(const StateDict& state) {
     }
   }
   refresh();
+  load_widths(state, steps);
   load_weights(stored_weights);
   const at::Tensor& stored_managed = state.tensors.at("amp/managed");
   Indices managed(stored_managed.numel());
@@ -210,7 +241,7 @@ Progress Engine::load_state(const StateDict& state) {
     scaler()[0].clamp_(scale.min, scale.max);
   }
   const at::Tensor& counts = state.tensors.at("amp/counts");
-  return {.steps = state.tensors.at("steps").item<std::int64_t>(),
+  return {.steps = steps,
           .updates = counts[0].item<std::int64_t>(),
           .skips = counts[1].item<std::int64_t>(),
           .reference = state.tensors.at("amp/sample_reference").item<double>()};

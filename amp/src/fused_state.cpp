@@ -207,8 +207,7 @@ AttachedState* FusedState::bind(std::size_t index) {
         parameters_[index].name, "' has shape ", value.sizes(), " and the parameter ",
         parameters_[index].tensor.sizes(),
         "; give the moments the parameter's new shape, erase that state, or use the plugin's "
-        "resize(). "
-        "Sharded moments need resize(), and are whole again only after detach()");
+        "resize(). Sharded moments need resize(), and are whole again only after detach()");
     if (!entry.moments[m].defined()) allocate();
   }
   return &install(index, values);

@@ -28,7 +28,8 @@ std::array<std::string, 3> split_key(const std::string& key) {
     end = std::max(key.rfind('/'), begin);
   } else if (key.starts_with("state/")) {
     begin = key.find('/', begin) + 1;
-  } else if (!key.starts_with("model/") && !key.starts_with("changed/")) {
+  } else if (!key.starts_with("model/") && !key.starts_with("changed/") &&
+             !key.starts_with("fp32/")) {
     begin = end;
   }
   return {key.substr(0, begin), key.substr(begin, end - begin), key.substr(end)};

@@ -1,15 +1,14 @@
 // The weights and buffers by name. Each call scans the models, which may have gained a buffer.
 
 #include <lockstep/amp/detail/weights.h>
-#include <lockstep/core/detail/tensors.h>
+#include <lockstep/core/detail/any_layout.h>
 #include <lockstep/core/error.h>
 
 #include <set>
 
 namespace lockstep::amp::detail {
 
-using lockstep::detail::is_half;
-using lockstep::detail::snapshot;
+using lockstep::detail::assign;
 
 at::Tensor Weights::whole(Peers& peers, std::size_t index) const {
   at::Tensor value = parameters_[index].tensor.detach();
@@ -31,8 +30,7 @@ StateDict Weights::read(Peers& peers, bool keep) const {
   StateDict state;
   const auto store = [&](const NamedTensor& entry, const at::Tensor& value) {
     if (!keep) return;
-    const at::Tensor copy = lockstep::detail::to_stored(
-        snapshot(value, is_half(value.scalar_type()) ? c10::kFloat : value.scalar_type()));
+    const at::Tensor copy = lockstep::detail::to_stored(value);
     state.tensors[entry.name] = copy;
     for (const auto& alias : entry.aliases) state.tensors[alias] = copy;
   };
@@ -74,7 +72,8 @@ void Weights::check(const StateDict& weights,
     if (all.is_orphan(i) && !all[i].stored_in(weights).defined()) continue;
     check_one(all[i], any_shape && any_shape(all[i]));
   }
-  for (const NamedTensor& buffer : all.buffers()) check_one(buffer, false);
+  // A model may size them as it runs, and torch::load follows that.
+  for (const NamedTensor& buffer : all.buffers()) check_one(buffer, true);
   for (const auto& [name, tensor] : weights.tensors) {
     if (!known.contains(name)) {
       throw CheckpointError("it has '" + name + "', which this model lacks");
@@ -86,12 +85,11 @@ void Weights::load(const StateDict& weights) {
   const Parameters all = parameters_.rescanned();
   for (const std::size_t i : all.present()) {
     const at::Tensor stored = all[i].stored_in(weights);
-    if (stored.defined())
-      i < entries_.size() ? write(i, stored) : void(all[i].tensor.detach().copy_(stored));
+    if (stored.defined()) i < entries_.size() ? write(i, stored) : assign(all[i].tensor, stored);
   }
   for (const auto& buffer : all.buffers()) {
     if (const at::Tensor stored = buffer.stored_in(weights); stored.defined()) {
-      buffer.tensor.detach().copy_(stored);
+      assign(buffer.tensor, stored);
     }
   }
 }

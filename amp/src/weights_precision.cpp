@@ -59,8 +59,9 @@ void Weights::rebuild(std::size_t index) {
   if (now.is_gone() || (dtype != c10::kFloat && !is_half(dtype))) return;
   Entry& entry = entries_[index];
   entry.eligible = old.eligible;
+  entry.kept_wide = old.kept_wide;
   const bool replaced = now.history == History::replaced;
-  if (replaced && config_.options.opt_level == OptLevel::O2) {
+  if (replaced && config_.is_o2()) {
     if (dtype != c10::kFloat || old.master.defined()) {
       now.tensor.set_data(with_precision_of(old.shaped_master, now.tensor, half));
     }
@@ -96,6 +97,20 @@ void Weights::to_fp32(Peers& peers) {
       entry.tensor.set_data(entry.tensor.detach().to(c10::kFloat));
   }
   for (const auto& buffer : cast_buffers()) buffer.set_data(buffer.detach().to(c10::kFloat));
+}
+
+void Weights::keep_wide(Peers& peers, const Indices& indices) {
+  gather(
+      peers, indices, [&](std::size_t i) { return precise(i); },
+      [&](std::size_t i, const at::Tensor& whole) {
+        Entry& entry = entries_[i];
+        entry.tensor.mutable_grad().reset();
+        entry.tensor.set_data(whole);
+        // The host may hold it, and write to it.
+        if (entry.exposed.defined()) entry.exposed.set_data(whole);
+        entry = {.kept_wide = true, .tensor = entry.tensor, .revision = entry.revision};
+      });
+  work_.gradients.retype(indices);
 }
 
 Scope Weights::widen(Peers& peers) {

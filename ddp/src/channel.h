@@ -58,7 +58,7 @@ struct Call {
 class Channel : public std::enable_shared_from_this<Channel> {
  public:
   /// Summed over ranks along with a header.
-  using Counts = std::array<std::int64_t, 49>;
+  using Counts = std::array<std::int64_t, 51>;
 
   explicit Channel(WorldOptions options);
   ~Channel();

@@ -50,6 +50,7 @@ DistributedDataParallel::~DistributedDataParallel() = default;
 void DistributedDataParallel::initialize(const std::function<void()>& work, const CallSite& site) {
   impl_->step.rest("initialize()", site);
   impl_->replicas->initialize(work, site);
+  impl_->step.accept_buffers();
 }
 
 void DistributedDataParallel::backward(const at::Tensor& loss, const BackwardOptions& options,

@@ -24,15 +24,17 @@ class DriftGuard {
   /// For a step's header. Abstains unless a comparison is `due`, it is the first step, or there are
   /// new parameters; otherwise it waits for the device.
   Vote vote(bool due);
-  /// Collective, after a header. Compares the weights since some rank has replaced one, and lets
-  /// realign() take a difference for that one's initialisation.
+  /// Collective, after a header. Compares the weights, also if the vote was not due.
+  bool agree();
+  /// The same since some rank has replaced one. realign() takes a difference for that one's
+  /// initialisation.
   bool agree_after_replacement();
   /// After a unanimous vote.
   void accept();
   void end_step() { watched_steps_ = std::max(watched_steps_ - 1, 0); }
   /// Collective, after any other. A difference at the first step, or with new parameters, is taken
   /// for their initialisation, and all ranks get rank 0's values. Else it throws DivergenceError.
-  void realign(std::int64_t steps);
+  void realign(std::int64_t steps, bool forward_writes);
 
   /// Collective, outside a step. Throws DivergenceError if the weights differ.
   void compare(const Call& call, std::int64_t steps);
@@ -48,6 +50,7 @@ class DriftGuard {
   std::vector<std::int64_t> checksums_;
   bool first_step_ = true;
   bool replaced_ = false;
+  bool realigned_ = false;
   int watched_steps_ = 0;
   /// How many of the parameters have been copied from rank 0, or compared.
   std::size_t aligned_ = 0;

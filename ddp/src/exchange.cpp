@@ -1,4 +1,5 @@
 #include <ATen/ops/empty.h>
+#include <lockstep/core/detail/any_layout.h>
 #include <lockstep/core/detail/tensors.h>
 #include <lockstep/ddp/detail/exchange.h>
 #include <lockstep/kernels/detail/passes.h>
@@ -60,13 +61,19 @@ void broadcast_tensors(const World& world, const std::vector<at::Tensor>& tensor
   if (world.size() == 1) return;
   Channel& channel = WorldAccess::channel(world);
   // Ranks may hold the same values with different strides, and a buffer may be on the host.
-  std::vector<at::Tensor> ordered;
+  std::vector<std::pair<at::Tensor, at::Tensor>> staged;
   ByteRuns runs;
   for (const auto& tensor : tensors) {
-    const bool usable = tensor.is_contiguous() && tensor.device() == world.device();
-    const at::Tensor& dense = ordered.emplace_back(
-        usable ? tensor : tensor.variable_data().to(world.device()).contiguous());
-    runs.emplace_back(static_cast<std::byte*>(dense.data_ptr()), dense.nbytes());
+    for (at::Tensor part : parts_of(tensor)) {
+      if (!part.is_contiguous() || part.device() != world.device() || part.is_conj() ||
+          part.is_neg()) {
+        const at::Tensor own = part.variable_data();
+        part =
+            own.to(world.device(), own.scalar_type(), false, true, c10::MemoryFormat::Contiguous);
+        staged.emplace_back(own, part);
+      }
+      runs.emplace_back(static_cast<std::byte*>(part.data_ptr()), part.nbytes());
+    }
   }
 
   ByteCursor cursor(runs);
@@ -77,9 +84,8 @@ void broadcast_tensors(const World& world, const std::vector<at::Tensor>& tensor
     channel.broadcast(window, root);
     if (world.rank() != root) cursor.advance(window, false);
   }
-  for (std::size_t i = 0; i < tensors.size() && world.rank() != root; ++i) {
-    if (!ordered[i].is_same(tensors[i])) tensors[i].variable_data().copy_(ordered[i]);
-  }
+  if (world.rank() == root) return;
+  for (const auto& [own, received] : staged) assign(own, received);
 }
 
 void exchange_shards(const World& world, const Layout& layout,

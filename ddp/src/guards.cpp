@@ -1,5 +1,6 @@
 #include "guards.h"
 
+#include <lockstep/core/detail/any_layout.h>
 #include <lockstep/core/detail/hash.h>
 #include <lockstep/core/detail/text.h>
 #include <lockstep/kernels/detail/host_reads.h>
@@ -49,7 +50,9 @@ std::size_t first_difference(Channel& channel, const std::vector<std::int64_t>& 
 
 std::string describe_tensor(const char* kind, const NamedTensor& entry) {
   const at::Tensor& tensor = entry.tensor;
-  return c10::str(kind, " '", entry.name, "' = ", tensor.scalar_type(), ' ', tensor.sizes());
+  const at::Tensor values = parts_of(tensor).back();
+  return c10::str(kind, " '", entry.name, "' = ", tensor.scalar_type(), ' ', tensor.sizes(),
+                  values.is_same(tensor) ? "" : c10::str(" from values ", values.sizes()));
 }
 
 /// `lines` has one for each rank, which is empty if that abstains.
@@ -78,6 +81,7 @@ std::uint64_t hash_shapes(const std::vector<NamedTensor>& entries) {
   for (const auto& entry : entries) {
     hash.add(static_cast<std::uint64_t>(entry.tensor.scalar_type())).add(entry.tensor.dim());
     for (const std::int64_t size : entry.tensor.sizes()) hash.add(size);
+    hash.add(parts_of(entry.tensor).back().numel());
   }
   return hash.value();
 }

@@ -7,12 +7,14 @@
 
 #include <limits>
 
+#include "backend/backends.h"
 #include "guards.h"
 
 namespace lockstep::detail {
 namespace {
 
-std::uint64_t cpu_hash() {
+std::uint64_t machine_hash(c10::Device device) {
+  if (device.is_cuda()) return gpu_hash(device);
   return Hash().add(at::get_cpu_capability()).add(at::get_num_threads()).value();
 }
 
@@ -66,14 +68,16 @@ Ledger read_ledger(const Channel& channel, const Workspace& work, const Standing
   Ledger ledger{
       .standing = standing,
       .layout = Vote::of(work.layout.hash()),
-      .machine = Vote::of(channel.device().is_cpu() ? cpu_hash() : 0),
+      .machine = Vote::of(machine_hash(channel.device())),
       .problems = !work.auditor.problem().empty(),
       .changed = work.auditor.has_changes(),
       .joined = channel.joined(),
       .joined_final = (channel.joined() || standing.followed != 0) && standing.is_final != 0};
   if (ledger.joined_final != 0) {
     ledger.standing = {.gradient_hooks = standing.gradient_hooks,
-                       .later_hooks = standing.later_hooks};
+                       .later_hooks = standing.later_hooks,
+                       .forward_writes = standing.forward_writes,
+                       .frozen_writes = standing.frozen_writes};
   }
   ledger.contributors = ledger.standing.tally.units > 0;
   return ledger;

@@ -11,7 +11,7 @@ namespace lockstep::detail {
 struct Ledger {
   Standing standing{};
   Vote layout{};
-  /// What decides how LibTorch's own CPU operators round.
+  /// What decides how LibTorch's own operators round.
   Vote machine{};
   /// Only in a step. Joined ranks abstain from the first two.
   Vote options{};

@@ -6,6 +6,7 @@
 #include <lockstep/core/detail/text.h>
 #include <lockstep/ddp/detail/exchange.h>
 #include <lockstep/ddp/detail/replicas.h>
+#include <lockstep/training/detail/forward_watch.h>
 #include <lockstep/training/detail/optimizers.h>
 
 #include "alignment.h"
@@ -119,6 +120,8 @@ class WorldReplicas final : public Replicas {
     // If it throws halfway, the next step finds what rank 0 has written.
     drift_.expect_initialisation();
     {
+      // Autocast may make what the action computes half.
+      const Scope typed = keep_types(parameters_);
       channel_.initializing = true;
       const Scope done([&] { channel_.initializing = false; });
       world_.on_main(action, site);
@@ -226,8 +229,11 @@ class WorldReplicas final : public Replicas {
       explain_lines(channel_, describe_presence(work), active, when(),
                     "drop or assign final gradients on all ranks alike");
     }
-    if (!(sum_.revised > 0 ? agree_on_replacements(when()) : sum_.weights.unanimous())) {
-      drift_.realign(report.steps);
+    const bool written = sum_.standing.forward_writes > 0;
+    if (!(sum_.revised > 0 ? agree_on_replacements(when())
+          : written        ? drift_.agree()
+                           : sum_.weights.unanimous())) {
+      drift_.realign(report.steps, written);
       return false;
     }
     drift_.accept();

@@ -8,29 +8,32 @@
 namespace lockstep::ddp {
 
 SyncBatchNormImpl::SyncBatchNormImpl(World world, const torch::nn::BatchNormOptions& norm_options)
-    : options(norm_options),
+    : NormImplBase(norm_options),
       world_(std::move(world)),
-      number_(++detail::WorldAccess::channel(world_).sync_norm_layers) {
-  const std::int64_t channels = options.num_features();
-  if (options.affine()) {
-    weight = register_parameter("weight", at::ones({channels}).variable_data());
-    bias = register_parameter("bias", at::zeros({channels}).variable_data());
-  }
-  if (options.track_running_stats()) {
-    running_mean = register_buffer("running_mean", at::zeros({channels}));
-    running_var = register_buffer("running_var", at::ones({channels}));
-    num_batches_tracked = register_buffer("num_batches_tracked", at::zeros({}, c10::kLong));
-  }
+      number_(++detail::WorldAccess::channel(world_).sync_norm_layers) {}
+
+void SyncBatchNormImpl::pretty_print(std::ostream& stream) const {
+  stream << std::boolalpha << "lockstep::ddp::SyncBatchNorm(" << options.num_features()
+         << ", eps=" << options.eps()
+         << ", momentum=" << (options.momentum() ? c10::str(*options.momentum()) : "None")
+         << ", affine=" << options.affine()
+         << ", track_running_stats=" << options.track_running_stats() << ')';
 }
 
+void SyncBatchNormImpl::_check_input_dim(const at::Tensor& input) {
+  detail::require(input.dim() >= 2 && input.dim() <= 5 && input.size(1) == options.num_features(),
+                  "SyncBatchNorm was given shape ", input.sizes(), "; it takes [N, ",
+                  options.num_features(), "] with up to three more dimensions");
+}
+
+/// As in the stock module, whichever tensors are defined are used, whatever the options say now.
 at::Tensor SyncBatchNormImpl::forward(const at::Tensor& input) {
+  _check_input_dim(input);
   const std::int64_t channels = options.num_features();
-  detail::require(input.dim() >= 2 && input.dim() <= 5 && input.size(1) == channels,
-                  "SyncBatchNorm was given shape ", input.sizes(), "; it takes [N, ", channels,
-                  "] with up to three more dimensions");
+  const bool tracks = options.track_running_stats();
   if (!is_training()) {
-    return at::batch_norm(input, weight, bias, running_mean, running_var,
-                          !options.track_running_stats(), 0, options.eps(), true);
+    return at::batch_norm(input, weight, bias, running_mean, running_var, !tracks,
+                          options.momentum().value_or(0), options.eps(), true);
   }
 
   const at::Tensor x = input.to(c10::promoteTypes(input.scalar_type(), c10::kFloat));
@@ -55,9 +58,10 @@ at::Tensor SyncBatchNormImpl::forward(const at::Tensor& input) {
   const at::Tensor mean = total[1] / n.clamp_min(1);
   const at::Tensor variance = (total[2] / n.clamp_min(1) - mean.square()).clamp_min(0);
 
-  if (options.track_running_stats()) {
+  const bool counts = tracks && num_batches_tracked.defined();
+  if (counts) num_batches_tracked += 1;
+  if (running_mean.defined() && (counts || options.momentum())) {
     const c10::AutoGradMode no_grad(false);
-    num_batches_tracked += 1;
     // With fewer than two values there is no variance; checking that here would wait for a GPU.
     const at::Tensor usable = (n > 1).to(c10::kDouble);
     const at::Tensor rate =
@@ -67,9 +71,9 @@ at::Tensor SyncBatchNormImpl::forward(const at::Tensor& input) {
   }
 
   at::Tensor scale = (variance + options.eps()).rsqrt();
-  if (options.affine()) scale = scale * weight;
+  if (weight.defined()) scale = scale * weight;
   at::Tensor shift = (c - mean) * scale;
-  if (options.affine()) shift = shift + bias;
+  if (bias.defined()) shift = shift + bias;
   return at::addcmul(shift.to(x.scalar_type()).view(per_channel), offsets,
                      scale.to(x.scalar_type()).view(per_channel))
       .to(input.scalar_type());

@@ -43,9 +43,9 @@ HookHandle Checkpointer::add(Added added) {
   return added_.add(std::move(added));
 }
 
-HookHandle Checkpointer::add_state(const std::string& name, StateHooks hooks) {
+HookHandle Checkpointer::add_state(const std::string& name, StateHooks hooks, WeightsCheck check) {
   require(hooks.save && hooks.load, "state '", name, "' needs both a save and a load hook");
-  return add({name, std::move(hooks)});
+  return add({name, std::move(hooks), std::move(check)});
 }
 
 HookHandle Checkpointer::add_plugin(const std::string& name, Plugin& other) {
@@ -115,12 +115,14 @@ void Checkpointer::check(const StateDict& stored, HostCode& host) {
     const StateDict part = with_prefix(state, state_prefix(added.name));
     if (added.plugin) checkpointer_of(*added.plugin).check(part, host);
     if (added.hooks.check) host.run([&] { added.hooks.check(part); });
+    if (added.check_weights) added.check_weights(part, with_prefix(state, "model/"));
   });
 }
 
 void Checkpointer::restore(const StateDict& stored, HostCode& host) {
   const StateDict state = plugin_.engine.with_present_names(stored);
   ++loads_;
+  plugin_.swaps.forget_buffers();
   plugin_.step.abandon();
   plugin_.step.restore(plugin_.engine.load_state(state));
   if (const auto found = state.tensors.find("ddp/schedules"); found != state.tensors.end()) {
@@ -136,6 +138,7 @@ void Checkpointer::restore(const StateDict& stored, HostCode& host) {
     unclaimed.erase(added.name);
   });
   plugin_.hooks.share_options();
+  plugin_.rates.apply();
   for (const auto& [name, nothing] : unclaimed) {
     if (!plugin_.world.is_main()) break;
     log(plugin_.world, "the checkpoint's state '" + name +

@@ -21,7 +21,10 @@ class Checkpointer {
 
   explicit Checkpointer(PluginAccess::Impl& plugin) : plugin_(plugin) {}
 
-  HookHandle add_state(const std::string& name, StateHooks hooks);
+  /// Like StateHooks::check, for state that must fit the checkpoint's own weights.
+  using WeightsCheck = std::function<void(const StateDict& state, const StateDict& weights)>;
+
+  HookHandle add_state(const std::string& name, StateHooks hooks, WeightsCheck check = {});
   HookHandle add_plugin(const std::string& name, Plugin& other);
 
   Path save(const Path& root, const SaveOptions& options, const CallSite& site);
@@ -41,6 +44,7 @@ class Checkpointer {
   struct Added {
     std::string name;
     StateHooks hooks{};
+    WeightsCheck check_weights{};
     Plugin* plugin = nullptr;
   };
   using Problem = std::optional<std::string>;

@@ -31,12 +31,15 @@ struct Selection {
       if (!parameters.is_orphan(i) || parameters[i].stored_in(stored).defined())
         entries.push_back(parameters[i]);
     }
-    for (const NamedTensor& entry : entries) {
+    for (std::size_t k = 0; k < entries.size(); ++k) {
+      const NamedTensor& entry = entries[k];
+      // In a partial load, a buffer of another shape is that of a layer which does not fit.
+      const bool any_shape = k < parameters.buffers().size() && !options.partial;
       const at::Tensor value = entry.stored_in(stored);
       stored.tensors.erase(entry.name);
       for (const auto& alias : entry.aliases) stored.tensors.erase(alias);
       const bool skipped = is_skipped(entry);
-      if (!skipped && value.defined() && entry.takes(value)) {
+      if (!skipped && value.defined() && entry.takes(value, any_shape)) {
         chosen.tensors[entry.name] = value;
         continue;
       }
@@ -148,8 +151,10 @@ LoadReport Checkpointer::load_weights(const Path& path, const LoadOptions& optio
         (selection ? "; to load the tensors that do fit, pass {.partial = true}" : ""));
   }
   ++loads_;
+  plugin_.swaps.forget_buffers();
   plugin_.step.abandon();
   plugin_.engine.load_weights(selection->chosen);
+  plugin_.step.accept_buffers();
   return selection->report;
 }
 

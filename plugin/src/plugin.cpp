@@ -78,16 +78,17 @@ Plugin::PrecisionScope::PrecisionScope(Plugin& plugin)
   if (self.hooks.has_prompt_hook()) self.deliver();
   self.hooks.before_forward.run();
   self.hooks.share_options();
-  self.step.take_replacements(false);
-  if (!self.swaps.active()) self.engine.before_forward();
-  autocast_.emplace(self.parameters.device().type(), self.config.autocast);
+  // What is written inside swap_in() does not last.
+  watched_ = !self.swaps.active();
+  watched_ ? self.step.begin_forward() : self.step.take_replacements(false);
+  autocast_.emplace(self.parameters.device().type(), self.config.autocast, self.config.is_o2());
 }
 
 Plugin::PrecisionScope::~PrecisionScope() noexcept(false) {
   autocast_.reset();
-  if (!alive_.expired() && std::uncaught_exceptions() == exceptions_) {
-    plugin_.impl().hooks.after_forward.run();
-  }
+  if (alive_.expired()) return;
+  if (watched_) plugin_.impl().step.end_forward();
+  if (std::uncaught_exceptions() == exceptions_) plugin_.impl().hooks.after_forward.run();
 }
 
 at::Tensor Plugin::cast_input(const at::Tensor& input) const {
@@ -97,6 +98,7 @@ at::Tensor Plugin::cast_input(const at::Tensor& input) const {
 void Plugin::initialize(const std::function<void()>& work, const CallSite& site) {
   const Scope at_rest = impl().rest("initialize()", site);
   impl().replicas->initialize([&] { forward(work); }, site);
+  impl().step.accept_buffers();
 }
 
 void Plugin::backward(const at::Tensor& loss, const BackwardOptions& options,
@@ -195,6 +197,10 @@ std::int64_t Plugin::updates() {
 
 double Plugin::loss_scale() const {
   return impl().engine.loss_scale();
+}
+
+at::Tensor Plugin::gradient_scale() const {
+  return impl().step.gradient_scale();
 }
 
 std::optional<c10::ScalarType> Plugin::half_dtype() const {

@@ -91,13 +91,13 @@ HookHandle Plugin::add_scheduler(torch::optim::LRScheduler& scheduler, const std
            [&](const StateDict& stored) { SchedulerCount::of(scheduler) = stored_count(stored); }});
   // The one handle that the host gets must switch both off.
   on_update(
-      [&scheduler, state](const StepResult&) {
+      [&scheduler, state, &rates = impl().rates](const StepResult&) {
         if (!state.active()) return;
         // A scheduler that throws on one rank must not fall a step behind the others.
         const Scope counted([&, next = SchedulerCount::of(scheduler) + 1] {
           SchedulerCount::of(scheduler) = next;
         });
-        scheduler.step();
+        rates.without_factors([&] { scheduler.step(); });
       },
       Timing::late);
   return state;

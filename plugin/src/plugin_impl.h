@@ -5,6 +5,7 @@
 
 #include "checkpointer.h"
 #include "host_hooks.h"
+#include "rates.h"
 
 namespace lockstep {
 
@@ -34,8 +35,9 @@ struct Plugin::Impl {
   // Ranks are compared, and given rank 0's fp32 weights, before the engine casts them.
   std::unique_ptr<detail::Replicas> replicas;
   amp::detail::Engine engine{config, work};
-  detail::WeightSwaps swaps;
+  detail::WeightSwaps swaps{parameters};
   detail::HostHooks hooks{swaps, config.deferred};
+  detail::Rates rates{parameters, hooks};
   detail::Step step{work, *replicas, engine, &hooks};
   detail::Checkpointer checkpointer{*this};
   /// Lets a scope or a Capture notice that the plugin is gone.

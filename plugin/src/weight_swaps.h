@@ -1,74 +1,59 @@
 #pragma once
 
-#include <ATen/core/Tensor.h>
 #include <lockstep/core/scope.h>
+#include <lockstep/training/detail/parameters.h>
 
 #include <list>
+#include <map>
 #include <memory>
 #include <utility>
 #include <vector>
 
 namespace lockstep::detail {
 
-/// Other values that stand in the parameters for a while, such as their average. The scopes may
-/// outlive this, which gives the trained weights back when it is destroyed.
+/// Other values that stand in the models for a while, such as their average. The scopes may outlive
+/// this, which gives the trained values back when it is destroyed.
 class WeightSwaps {
  public:
   /// Parameters, and a value for each.
   using Values = std::vector<std::pair<at::Tensor, at::Tensor>>;
+  /// By name, since a script may put another tensor in a buffer's place.
+  using Buffers = std::map<std::string, at::Tensor>;
 
-  ~WeightSwaps() { state_->take_out(); }
+  explicit WeightSwaps(const Parameters& parameters) : parameters_(parameters) {}
+  ~WeightSwaps() { take_out(); }
+  WeightSwaps(const WeightSwaps&) = delete;
+  WeightSwaps& operator=(const WeightSwaps&) = delete;
 
-  Scope swap_in(Values values) {
-    const auto swap = state_->swaps.insert(state_->swaps.end(), std::move(values));
-    state_->update();
-    return undo([swap](State& state) { state.swaps.erase(swap); });
-  }
+  /// At the scope's end all buffers are as before, and not only these.
+  Scope swap_in(Values values, Buffers buffers);
+  /// The models hold their trained values until the scope ends.
+  Scope suspend();
+  /// While suspended. What was computed inside the swaps is of other weights than those now loaded.
+  void forget_buffers();
 
-  /// The parameters hold their trained values until the scope ends.
-  Scope suspend() {
-    ++state_->suspended;
-    state_->update();
-    return undo([](State& state) { --state.suspended; });
-  }
-
-  bool active() const { return !state_->swaps.empty() && state_->suspended == 0; }
+  bool active() const { return !swaps_.empty() && suspended_ == 0; }
 
  private:
-  struct State {
-    void take_out() {
-      for (; !trained.empty(); trained.pop_back())
-        trained.back().first.copy_(trained.back().second);
-    }
-    void update() {
-      take_out();
-      if (suspended > 0) return;
-      for (const Values& values : swaps) {
-        for (const auto& [parameter, value] : values) {
-          // A load may have taken it back to a shape for which there is no such value.
-          if (parameter.sizes() != value.sizes()) continue;
-          trained.emplace_back(parameter.detach(), parameter.detach().clone());
-          parameter.detach().copy_(value);
-        }
-      }
-    }
-
-    std::list<Values> swaps;
-    Values trained;
-    int suspended = 0;
+  struct Swap {
+    Values values;
+    Buffers buffers;
+    /// All buffers as this swap left them, when it was last taken out.
+    Buffers computed{};
   };
 
-  template <typename Change>
-  Scope undo(Change change) {
-    return Scope([change, weak = std::weak_ptr(state_)] {
-      const auto state = weak.lock();
-      if (!state) return;
-      change(*state);
-      state->update();
-    });
-  }
+  Scope undo(std::function<void()> change);
+  Buffers read_buffers() const;
+  void write_buffers(const Buffers& values, bool any_shape) const;
+  void take_out();
+  void put_in();
 
-  std::shared_ptr<State> state_ = std::make_shared<State>();
+  const Parameters& parameters_;
+  std::list<Swap> swaps_;
+  int suspended_ = 0;
+  /// Set while the swaps are in the models.
+  std::optional<Swap> trained_;
+  std::shared_ptr<void> alive_ = std::make_shared<bool>();
 };
 
 }  // namespace lockstep::detail

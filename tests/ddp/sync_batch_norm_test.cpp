@@ -109,5 +109,32 @@ RANKS_TEST(SyncBatchNorm, SkippingItIsAMismatch, .sizes = {2}) {
               mentions("rank 0: the forward of SyncBatchNorm number 1", "rank 1: backward()"));
 }
 
+RANKS_TEST(SyncBatchNorm, HasTheStockModulesInterface, .sizes = {2}) {
+  const at::Tensor all = seeded({8, kChannels}, 0) + 1;
+  const auto use = [](auto norm, const at::Tensor& x) {
+    norm->to(test_device());
+    norm->weight.detach().fill_(2);
+    norm(x);
+    const auto copy = std::dynamic_pointer_cast<typename decltype(norm)::Impl>(norm->clone());
+    norm->reset_running_stats();
+    norm(x * 3);
+    norm->options.momentum(0.5).track_running_stats(false);
+    norm(x);
+    copy->forward(x * 2);
+    const at::Tensor weight = copy->weight.detach().clone();
+    copy->reset_parameters();
+    copy->forward(x);
+    const std::string text = c10::str(norm);
+    return std::pair(
+        joined({joined(norm->buffers()), joined(copy->buffers()), weight, copy->weight}),
+        text.substr(text.find('(')));
+  };
+  const auto [ours, text] =
+      use(ddp::SyncBatchNorm(rank.world(), kChannels), all.chunk(2)[rank.number]);
+  const auto [stock, stock_text] = use(torch::nn::BatchNorm1d(kChannels), all);
+  EXPECT_LE(relative_error(ours, stock), 1e-6);
+  EXPECT_EQ(text, stock_text);
+}
+
 }  // namespace
 }  // namespace lockstep::test

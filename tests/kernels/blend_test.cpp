@@ -76,6 +76,25 @@ TEST_P(EveryEngine, BlendTakesAWrittenWeightForItsMaster) {
   }
 }
 
+TEST_P(EveryEngine, BlendKeepsWhatIsNotFiniteFromLasting) {
+  for (const auto dtype : {at::kFloat, at::kBFloat16, at::kHalf, at::kDouble}) {
+    const auto sound = at::randn({77}, dtype);
+    const auto spoilt = at::randn({77}, dtype);
+    int start = 0;
+    for (const float value : {NAN, INFINITY, -INFINITY})
+      spoilt.slice(0, start++, 77, 5).fill_(value);
+    const auto repaired = engine.place(spoilt);
+    engine.blend(std::array{flow_of(repaired, engine.place(sound), dtype, repaired)},
+                 {.mix = Mix::repair});
+    EXPECT_TRUE(repaired.cpu().equal(at::where(spoilt.isfinite(), spoilt, sound)));
+
+    const auto average = engine.place(spoilt);
+    engine.blend(std::array{flow_of(engine.place(sound), average, dtype, average)},
+                 {.mix = Mix::average, .rate = 0.25});
+    EXPECT_TRUE(average.cpu().eq(sound).logical_or(spoilt.isfinite()).all().item<bool>());
+  }
+}
+
 TEST_P(EveryEngine, BlendObeysItsFlagsOnTheDevice) {
   for (const auto& [skip, overwrite, expected] :
        {std::tuple{0.0, 0.0, 5}, {0.0, 1.0, 2}, {1.0, 0.0, 3}}) {

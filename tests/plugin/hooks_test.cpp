@@ -242,5 +242,18 @@ RANKS_TEST(Hooks, StateIsCheckedOnAllRanksBeforeAnythingIsLoaded, .sizes = {2}) 
   EXPECT_EQ(run.plugin.steps(), 0);
 }
 
+RANKS_TEST(Hooks, AnAverageOfAnotherShapeIsRefused, .sizes = {1}) {
+  Hooked other(rank), run(rank);
+  other.plugin.add_state("weight_average", {[] {
+                                              return StateDict{{{"w0", at::ones({2})}}};
+                                            },
+                                            {},
+                                            [](const StateDict&) {}});
+  const hooks::WeightAverage average(run.plugin, 0.5);
+  const auto checkpoint = other.plugin.save(rank.folder);
+  EXPECT_THAT(thrown<CheckpointError>([&] { run.plugin.load(checkpoint); }),
+              mentions("its average of 'w0' has another shape"));
+}
+
 }  // namespace
 }  // namespace lockstep::test

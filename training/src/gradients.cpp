@@ -1,5 +1,6 @@
 // The slots' memory, and what is shown of it. See Note [Gradients].
 
+#include <ATen/ops/view_as_complex.h>
 #include <lockstep/core/detail/tensors.h>
 #include <lockstep/core/detail/text.h>
 #include <lockstep/kernels/detail/flat_buffer.h>
@@ -110,6 +111,18 @@ void Gradients::manage(Indices indices) {
     if (grad_of(i).is_same(leftovers_[i]) && !received_) grad_of(i).reset();
     leftovers_[i].reset();
   }
+}
+
+void Gradients::retype(Indices indices) {
+  std::erase_if(indices, [&](std::size_t i) { return !layout_.manages(i); });
+  if (indices.empty()) return;
+  for (const std::size_t i : indices) {
+    drop(i);
+    slots_[i] = {};
+  }
+  layout_.release(indices);
+  layout_.manage(indices);
+  allocate();
 }
 
 void Gradients::allocate() {

@@ -68,7 +68,7 @@ void Layout::manage(const std::vector<std::size_t>& indices) {
     if (buffer == buffers_.end()) buffer = buffers_.insert(buffer, {dtype});
     place.buffer = static_cast<int>(buffer - buffers_.begin());
     place.offset = std::exchange(buffer->size, buffer->size + padded(place.size));
-    hash.add(i).add(static_cast<std::uint64_t>(dtype)).add(place.size);
+    hash.add(i).add(static_cast<std::uint64_t>(place.dtype)).add(place.size);
   }
   // A changed parameter has shards of its own, so ranks must agree on which those are.
   for (std::size_t i = 0; i < places_.size(); ++i) {

@@ -1,5 +1,5 @@
 #include <fnmatch.h>
-#include <lockstep/core/detail/tensors.h>
+#include <lockstep/core/detail/any_layout.h>
 #include <lockstep/training/detail/named_tensor.h>
 
 #include <algorithm>
@@ -26,7 +26,7 @@ at::Tensor NamedTensor::stored_in(const StateDict& weights) const {
 }
 
 bool NamedTensor::takes(const at::Tensor& stored, bool any_shape) const {
-  return (any_shape || stored.sizes() == tensor.sizes()) &&
+  return (any_shape || stored.sizes() == tensor.sizes()) && stored.layout() == tensor.layout() &&
          stored.is_floating_point() == tensor.is_floating_point() &&
          stored.is_complex() == tensor.is_complex();
 }

@@ -110,10 +110,8 @@ void Parameters::check_entry(const NamedTensor& entry) const {
           "; the devices supported are cpu and cuda");
   require(tensor.layout() == c10::kStrided && tensor.is_leaf(), "parameter '", name,
           "' is sparse or computed from another tensor; register a dense leaf tensor");
-  const auto real = real_type(tensor);
-  require(!tensor.requires_grad() || real == c10::kFloat || real == c10::kDouble ||
-              is_half(tensor.scalar_type()),
-          "parameter '", name, "' has type ", tensor.scalar_type(),
+  require(!tensor.requires_grad() || is_numeric(tensor), "parameter '", name, "' has type ",
+          tensor.scalar_type(),
           "; the types that can be trained are Float, Double, BFloat16, Half, ComplexFloat and "
           "ComplexDouble");
   require(!tensor.is_conj(), "parameter '", name,

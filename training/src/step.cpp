@@ -21,7 +21,9 @@ Step::Step(Workspace& work, Peers& peers, Updater& updater, StepHooks* hooks)
       auditor_(work.auditor),
       peers_(peers),
       updater_(updater),
-      hooks_(hooks != nullptr ? *hooks : no_hooks_) {
+      hooks_(hooks != nullptr ? *hooks : no_hooks_),
+      buffers_(work.parameters),
+      forward_(work.parameters, work.layout, work.options.ranks > 1) {
   gradients_.listen(this);
   gradients_.refresh();
   peers_.admit(*this);
@@ -44,6 +46,7 @@ void Step::abandon() {
 void Step::restore(const Progress& progress) {
   progress_ = progress;
   set_skips(progress.skips);
+  buffers_.accept();
 }
 
 bool Step::last_micro_batch() const {
@@ -60,6 +63,12 @@ void Step::refuse_reentry(const char* call) const {
           " was called on a plugin from inside its own backward; a nested backward is a plain one");
   require(current_.phase != Phase::updating, call,
           " was called on a plugin from inside its optimizer's step; move it to the loop");
+}
+
+void Step::refuse_nested_step() const {
+  refuse_reentry("step()");
+  require(!evaluating_,
+          "step() was called inside a step's closure; leave only forward and backward there");
 }
 
 // Meetings.
@@ -85,6 +94,8 @@ Report Step::report(Occasion occasion) {
   own.is_final = is_final();
   own.followed = current_.followed;
   own.edited = current_.edited;
+  own.forward_writes = occasion == Occasion::step && forward_.written();
+  own.frozen_writes = updater_.has_frozen_writes();
   own.local = std::ranges::any_of(work_.layout.managed(),
                                   [&](std::size_t i) { return gradients_.slot(i).has_local(); });
   return report;
@@ -119,7 +130,9 @@ std::exception_ptr Step::recover(const Optimizers& interrupted) {
 }
 
 void Step::fail(const std::exception_ptr& failure) {
-  if (failure) guarded([&] { std::rethrow_exception(failure); });
+  if (!failure) return;
+  buffers_.repair();
+  guarded([&] { std::rethrow_exception(failure); });
 }
 
 /// A joined rank concludes in a call of its own, so that it can serve the means in others' hooks.
@@ -158,8 +171,7 @@ double Step::reduce(const Standing& sum) {
     require(sum.edited == 0 || factor == 1,
             "gradients were edited before their divisor was applied (accumulation, sample counts, "
             "a summed loss or a rank without a backward); call finalize_gradients() before editing "
-            "them, or clip "
-            "with the max_grad_norm option");
+            "them, or clip with the max_grad_norm option");
     return factor;
   });
 }
@@ -197,9 +209,7 @@ bool Step::finalize(const CallSite& site) {
 // The step.
 
 StepResult Step::step(const CallSite& site) {
-  refuse_reentry("step()");
-  require(!evaluating_,
-          "step() was called inside a step's closure; leave only forward and backward there");
+  refuse_nested_step();
   if (const auto& first = work_.parameters.optimizers()[0].get();
       !closure_ && needs_closure(first)) {
     throw UsageError(type_name(first) +
@@ -258,6 +268,10 @@ StepResult Step::run_step(const CallSite& site, Ending& ending) {
               gradients_.first_non_finite + "'";
   }
   StepResult result = update(factor, site, ending);
+  const bool attempted = result.outcome_->kind == Outcome::Kind::attempted;
+  attempted ? buffers_.end_step(updater_.overflow_flag()) : buffers_.repair();
+  if (verdict.sum.frozen_writes > 0) updater_.widen_written(peers_, site);
+  forward_.end_step();
   ended_early_ = work_.options.deferred && !last_chance;
   if (!ended_early_) deliver();
   hooks_.end_step(host_, result);

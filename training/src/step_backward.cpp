@@ -1,10 +1,26 @@
-// A step's collecting phase: backward passes, our own and the host's, and their rounds.
+// A step's collecting phase: forward scopes, backward passes, our own and the host's, and their
+// rounds.
 
 #include <ATen/autocast_mode.h>
+#include <ATen/ops/scalar_tensor.h>
 #include <lockstep/core/detail/text.h>
 #include <lockstep/training/detail/step.h>
 
 namespace lockstep::detail {
+
+/// A backward may open a scope too, to recompute a part of its forward.
+void Step::begin_forward() {
+  if (!busy()) forward_.look();
+  take_replacements(false);
+  updater_.before_forward();
+  if (busy()) return;
+  buffers_.before_forward();
+  forward_.open();
+}
+
+void Step::end_forward() {
+  if (!busy()) forward_.close();
+}
 
 Scope Step::no_sync() {
   ++*no_sync_depth_;
@@ -71,6 +87,8 @@ void Step::run_backward(const BackwardPass& pass, BackwardListener* listener) {
   gradients_.show_all();
   count(samples);
   const double weight = samples ? static_cast<double>(*samples) / progress_.reference : 1;
+  current_.weight = weight;
+  if (work_.options.scaled && !logged_scaled_hook_) warn_of_scaled_hooks();
   if (pass.replay) {
     return gradients_.replay([&](bool overwrite) { return pass.replay(weight, overwrite); });
   }
@@ -85,6 +103,22 @@ void Step::run_backward(const BackwardPass& pass, BackwardListener* listener) {
                       listener);
 }
 
+at::Tensor Step::gradient_scale() const {
+  return updater_.scale(
+      at::scalar_tensor(current_.weight, at::dtype(c10::kFloat).device(work_.parameters.device())));
+}
+
+void Step::warn_of_scaled_hooks() {
+  for (const std::size_t i : work_.layout.managed()) {
+    if (!gradients_.has_host_hook(i)) continue;
+    logged_scaled_hook_ = true;
+    return work_.options.log(
+        "'" + work_.parameters[i].name +
+        "' has an autograd hook, which sees gradients that are still loss-scaled; if it clamps or "
+        "measures them, divide by gradient_scale() there, or use on_gradients()");
+  }
+}
+
 /// An empty batch says nothing about whether the loop counts its samples.
 void Step::count(std::optional<std::int64_t> samples) {
   auditor_.record_optimizers();
@@ -96,7 +130,7 @@ void Step::count(std::optional<std::int64_t> samples) {
 }
 
 void Step::take_replacements(bool thorough) {
-  if (gradients_.in_backward() || current_.phase == Phase::updating) return;
+  if (busy()) return;
   try {
     if (!work_.parameters.take_replacements(thorough)) return;
     updater_.follow_changes();
@@ -106,6 +140,7 @@ void Step::take_replacements(bool thorough) {
 }
 
 void Step::refresh() {
+  forward_.look();
   work_.parameters.refresh();
   updater_.follow_changes();
   gradients_.refresh();
@@ -119,6 +154,8 @@ void Step::audit() {
   after_plain_backward();
   const auto findings = auditor_.inspect(is_final(), current_.counted);
   current_.edited = current_.edited || findings.edited;
+  // The host leaves a batch out, perhaps because it overflowed.
+  if (findings.discarded) buffers_.repair();
   if (findings.discarded && is_final()) {
     abandon();
   } else if (findings.discarded) {

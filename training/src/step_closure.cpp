@@ -50,9 +50,7 @@ class StartingPoint {
 }  // namespace
 
 StepResult Step::step(const Closure& closure, const CallSite& site, at::Tensor* first_loss) {
-  refuse_reentry("step()");
-  require(!evaluating_,
-          "step() was called inside a step's closure; leave only forward and backward there");
+  refuse_nested_step();
   const Optimizers& optimizers = work_.parameters.optimizers();
   if (optimizers.size() > 1 || work_.options.accumulation_steps > 1 || !may_search(optimizers[0])) {
     {

@@ -27,4 +27,7 @@ Backends connect_backends(const WorldOptions& options, Meeting& meeting);
 /// The requested device, or this rank's GPU, or the CPU. Makes a GPU the current one.
 c10::Device choose_device(const WorldOptions& options);
 
+/// Covers what LibTorch chooses a GPU's kernels by, and how it divides their sums.
+std::uint64_t gpu_hash(c10::Device device);
+
 }  // namespace lockstep::detail

@@ -1,5 +1,6 @@
 #include <ATen/detail/CUDAHooksInterface.h>
 #include <c10/cuda/CUDAFunctions.h>
+#include <lockstep/core/detail/hash.h>
 #include <lockstep/core/detail/libtorch.h>
 #include <lockstep/core/detail/text.h>
 
@@ -114,6 +115,17 @@ c10::Device choose_device(const WorldOptions& options) {
   libtorch::initialize_cuda(at::globalContext());
   c10::cuda::set_device(static_cast<c10::DeviceIndex>(index));
   return {c10::kCUDA, static_cast<c10::DeviceIndex>(index)};
+}
+
+std::uint64_t gpu_hash(c10::Device device) {
+  Hash hash;
+  for (const auto attribute : {cudaDevAttrMultiProcessorCount, cudaDevAttrComputeCapabilityMajor,
+                               cudaDevAttrComputeCapabilityMinor}) {
+    int value = 0;
+    C10_CUDA_CHECK(cudaDeviceGetAttribute(&value, attribute, device.index()));
+    hash.add(value);
+  }
+  return hash.value();
 }
 
 }  // namespace lockstep::detail

@@ -19,4 +19,8 @@ c10::Device choose_device(const WorldOptions& options) {
   return c10::kCPU;
 }
 
+std::uint64_t gpu_hash(c10::Device /*device*/) {
+  throw UsageError(kNoCuda);
+}
+
 }  // namespace lockstep::detail

@@ -137,8 +137,7 @@ void Capture::Impl::restart() {
   if (++restarts > kMostRestarts) {
     return refuse(
         "the model keeps changing before it can be replayed; write to weights and buffers in "
-        "place, "
-        "and use one capture for each mix of train(), eval() and frozen parameters");
+        "place, and use one capture for each mix of train(), eval() and frozen parameters");
   }
   // A memory pool ends with its last graph.
   recorder = detail::make_recorder(device);

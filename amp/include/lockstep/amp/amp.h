@@ -88,6 +88,8 @@ class Amp {
   std::optional<c10::ScalarType> half_dtype() const;
   /// The scale that the next backward uses. Waits for the device.
   double loss_scale() const;
+  /// How many times too large gradients are inside the latest backward, on the device.
+  at::Tensor gradient_scale() const;
 
   /// A CPU copy of weights (as fp32), buffers, optimizer state and options, and the scaler.
   /// Waits for the device. Throws UsageError while a step has gradients that it has not applied.

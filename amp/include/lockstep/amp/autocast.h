@@ -9,13 +9,15 @@ namespace lockstep::amp {
 
 /// Sets this thread's autocast type for one kind of device, until destroyed. Scopes nest.
 ///
-/// kBFloat16 or kHalf runs convolutions and matrix products in that type. kFloat runs them in fp32,
-/// half weights included. No type turns autocast off. LibTorch's cache of cast weights is off
-/// inside, since it loses gradients after a no_grad forward and goes stale after an update.
+/// kBFloat16 or kHalf runs convolutions and matrix products in that type. kFloat runs every
+/// operator in fp32, also on half weights. No type turns autocast off. LibTorch's cache of cast
+/// weights is off inside, since it loses gradients after a no_grad forward and goes stale after an
+/// update.
 class [[nodiscard]] Autocast {
  public:
-  /// Throws UsageError for any other type.
-  Autocast(c10::DeviceType device, std::optional<c10::ScalarType> dtype);
+  /// Throws UsageError for any other type. With `half_weights`, an operator that autocast leaves
+  /// alone, and that refuses its half arguments, runs in fp32.
+  Autocast(c10::DeviceType device, std::optional<c10::ScalarType> dtype, bool half_weights = false);
   ~Autocast();
   Autocast(const Autocast&) = delete;
   Autocast& operator=(const Autocast&) = delete;
@@ -25,6 +27,7 @@ class [[nodiscard]] Autocast {
   bool was_enabled_;
   bool was_caching_;
   c10::ScalarType previous_;
+  bool was_widening_;
 };
 
 /// `tensor` as `dtype` if it is fp32 or half, else unchanged.

@@ -1,18 +1,17 @@
 #pragma once
 
 #include <lockstep/ddp/world.h>
-#include <torch/nn/module.h>
-#include <torch/nn/options/batchnorm.h>
-#include <torch/nn/pimpl.h>
+#include <torch/nn/modules/batchnorm.h>
 
 namespace lockstep::ddp {
 
 /// Batch normalisation over the joined batch of all ranks, for input [N, C] to [N, C, D, H, W].
-/// It has the options, parameters and buffers of torch::nn::BatchNorm1d, 2d and 3d.
+/// It has the options, tensors and members of torch::nn::BatchNorm1d, 2d and 3d.
 ///
 /// In training mode forward and backward are collective, and ranks may hold any number of samples,
 /// or none. Gradient buckets then leave only after backward.
-class SyncBatchNormImpl : public torch::nn::Module {
+class SyncBatchNormImpl
+    : public torch::nn::NormImplBase<1, SyncBatchNormImpl, torch::nn::BatchNormOptions> {
  public:
   /// All ranks construct their layers in the same order.
   SyncBatchNormImpl(World world, const torch::nn::BatchNormOptions& norm_options);
@@ -21,14 +20,11 @@ class SyncBatchNormImpl : public torch::nn::Module {
   /// not wait for the device.
   at::Tensor forward(const at::Tensor& input);
 
-  torch::nn::BatchNormOptions options;
-  at::Tensor weight;
-  at::Tensor bias;
-  at::Tensor running_mean;
-  at::Tensor running_var;
-  at::Tensor num_batches_tracked;
+  void pretty_print(std::ostream& stream) const override;
 
  private:
+  void _check_input_dim(const at::Tensor& input) override;
+
   World world_;
   /// Tells layers of one width apart: their order of construction on this World.
   std::int64_t number_;

@@ -3,6 +3,7 @@
 // Ready-made hooks. Each works until it is destroyed, which is before its plugin.
 
 #include <lockstep/plugin/plugin.h>
+#include <torch/optim/schedulers/reduce_on_plateau_scheduler.h>
 
 #include <cstdint>
 #include <functional>
@@ -33,25 +34,29 @@ class OwnedHooks {
 
 namespace lockstep::hooks {
 
-/// An exponential moving average of the parameters, kept in at least fp32 and checkpointed. It
-/// starts as the weights after the first update, and ignores skipped steps. It follows
-/// Plugin::resize(), and starts afresh for a parameter that the host has replaced. It takes one
-/// launch a step, and waits for the device only until the first update.
+/// An exponential moving average of the parameters and the floating-point buffers, kept in at least
+/// fp32 and checkpointed. It starts as their values after the first update, and ignores skipped
+/// steps. It follows Plugin::resize(), and starts afresh for a parameter that the host has replaced
+/// or a buffer with a new shape. It takes a launch a step for each of the two, and waits for the
+/// device only until the first update.
 class WeightAverage {
  public:
   /// Throws UsageError unless 0 <= decay < 1.
   WeightAverage(Plugin& plugin, double decay, const std::string& name = "weight_average");
 
-  /// Puts the average into the model until the scope ends, or the plugin does. One rank may do this
-  /// alone, between steps; a step inside throws UsageError. Saving, loading, joining and detaching
-  /// work on the trained weights meanwhile. Waits for the device.
+  /// Puts the average into the model until the scope ends, or the plugin does. All buffers are then
+  /// as before, whatever was computed inside. One rank may do this alone, between steps; a step
+  /// inside throws UsageError. Saving, loading, joining and detaching work on the trained weights
+  /// meanwhile. Waits for the device.
   Scope swap_in();
-  /// A CPU copy of the average, by parameter name; empty before the first update. Waits for the
+  /// A CPU copy of the parameters' average, by name; empty before the first update. Waits for the
   /// device.
   StateDict weights();
 
  private:
   void update(const double* skip);
+  void update_buffers(const double* skip);
+  void load(const StateDict& stored);
   void forget_replaced();
 
   Plugin& plugin_;
@@ -62,14 +67,16 @@ class WeightAverage {
   /// For each name, the tensor's place among the parameters and how often it had changed.
   std::map<std::string, std::pair<std::size_t, std::int64_t>> sources_;
   std::int64_t revision_ = 0;
-  /// The step that was averaged before its result was known.
+  std::map<std::string, at::Tensor> buffers_;
+  /// The steps whose parameters, and whose buffers, were averaged before their result was known.
   std::int64_t early_step_ = 0;
+  std::int64_t early_buffer_step_ = 0;
   detail::OwnedHooks hooks_;
 };
 
-/// Sets each group's learning rate to its initial one times `factor(updates applied so far)`.
-/// The initial rates are checkpointed, so a resumed run changes its rate through `factor`. It is a
-/// late hook: read a step's rate in before_step(), or after synchronize().
+/// Multiplies each group's learning rate by `factor(updates applied so far)`. It composes with
+/// other schedules and schedulers. A rate that the host sets holds, and moves with the factor from
+/// there on. It is a late hook: read or set a step's rate in before_step(), or after synchronize().
 class LrSchedule {
  public:
   /// A factor that is negative or not finite throws UsageError, from the call that asked for it.
@@ -77,12 +84,32 @@ class LrSchedule {
              const std::string& name = "lr_schedule");
 
  private:
-  void apply();
+  void evaluate();
 
   Plugin& plugin_;
   std::function<double(std::int64_t)> factor_;
-  /// For each optimizer and group.
-  std::vector<std::vector<double>> initial_;
+  std::shared_ptr<double> current_;
+  detail::OwnedHooks hooks_;
+};
+
+/// A ReduceLROnPlateauScheduler that all ranks agree on, and that is checkpointed.
+class PlateauSchedule {
+ public:
+  using Scheduler = torch::optim::ReduceLROnPlateauScheduler;
+
+  /// Works on a copy of `scheduler`, which has not been stepped.
+  PlateauSchedule(Plugin& plugin, const Scheduler& scheduler, const std::string& name = "plateau");
+
+  /// Collective, and not for use while ranks have joined. Steps the scheduler with the mean of the
+  /// ranks' metrics, each of which is over `count` samples, and returns that. A rank without one
+  /// gives a count of 0; if all do, it throws UsageError. Waits for the last step's result.
+  double step(double metric, std::int64_t count = 1, const CallSite& site = {});
+
+ private:
+  Plugin& plugin_;
+  Scheduler initial_;
+  std::unique_ptr<Scheduler> current_;
+  std::vector<float> metrics_;
   detail::OwnedHooks hooks_;
 };
 

@@ -81,6 +81,7 @@ class Plugin {
     Plugin& plugin_;
     std::weak_ptr<void> alive_;
     int exceptions_ = std::uncaught_exceptions();
+    bool watched_ = false;
     std::optional<amp::Autocast> autocast_;
   };
   PrecisionScope precision_scope() { return PrecisionScope(*this); }
@@ -185,6 +186,10 @@ class Plugin {
   std::int64_t updates();
   /// The scale that the next backward uses. Waits for the device.
   double loss_scale() const;
+  /// How many times too large gradients are inside the running or latest backward, as hooks and
+  /// retain_grad() see them: the loss scale times the weight of its samples. An fp32 scalar on the
+  /// device, which holds until the step.
+  at::Tensor gradient_scale() const;
   /// The half type in use; none at O0.
   std::optional<c10::ScalarType> half_dtype() const;
   /// These two stay valid after detach().
@@ -227,7 +232,7 @@ class Plugin {
   HookHandle add_state(const std::string& name, StateHooks hooks);
 
   /// Steps `scheduler` after each applied update, as a late hook, and checkpoints its count. It
-  /// outlives the hook.
+  /// outlives the hook. It sees and sets the rates without any LrSchedule's factor.
   HookHandle add_scheduler(torch::optim::LRScheduler& scheduler,
                            const std::string& name = "scheduler");
   /// Checkpoints the position of `sampler`. Throws UsageError if it is made for another rank. Does

@@ -19,6 +19,8 @@ struct Config {
 
   /// Whether an fp32 parameter or buffer becomes half.
   bool casts(const NamedTensor& entry, bool is_buffer) const;
+  /// Half weights under autocast, where any of them may as well be fp32.
+  bool is_o2() const { return options.opt_level == OptLevel::O2; }
   /// Those of one process.
   lockstep::detail::StepOptions step_options() const;
   /// "name = value" lines, for comparing ranks.

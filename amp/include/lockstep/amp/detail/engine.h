@@ -1,6 +1,7 @@
 #pragma once
 
 #include <lockstep/amp/amp.h>
+#include <lockstep/amp/detail/frozen_watch.h>
 #include <lockstep/amp/detail/fused_state.h>
 #include <lockstep/amp/detail/resize.h>
 #include <lockstep/kernels/detail/passes.h>
@@ -17,26 +18,26 @@ class Engine final : public lockstep::detail::Updater {
   Engine(const Config& config, Workspace& work);
 
   void follow_changes() override { weights_.follow_changes(); }
+  void before_forward() override { weights_.refresh(); }
   at::Tensor scale(const at::Tensor& loss) const override;
   at::Tensor status() const override { return passes_.status(); }
+  const double* overflow_flag() const override;
   void finalize(double factor) override;
   void discard() override;
   void prepare() override;
   Update update(double factor, bool is_final, std::int64_t number) override;
   Scope hand_over() override;
   void book(bool overflowed) override { fused_.book(overflowed); }
+  bool has_frozen_writes() const override { return !frozen_.written().empty(); }
+  void widen_written(Peers& peers, const CallSite& site) override;
   std::vector<at::Tensor> masters() const override;
 
-  /// Takes in what the host wrote to masters or parameters.
-  void before_forward() { weights_.refresh(); }
   at::Tensor cast_input(const at::Tensor& input) const;
   std::vector<at::Tensor> grad(const std::vector<at::Tensor>& outputs,
                                const std::vector<at::Tensor>& inputs,
                                const GradOptions& options) const;
   std::vector<at::Tensor> master_params();
   at::Tensor grad_norms();
-  /// The last attempt's overflow flag, on the device.
-  const double* overflow_flag() const;
   double loss_scale() const { return scaler()[0].item<double>(); }
 
   // Stored state. The calls that take Peers read whole tensors, and with shards are collective.
@@ -45,7 +46,7 @@ class Engine final : public lockstep::detail::Updater {
   StateDict weights(Peers& peers, bool keep);
   /// These two take the names that weights() gives. The second leaves alone what is missing.
   void check_weights(const StateDict& weights);
-  void load_weights(const StateDict& weights) { weights_.load(weights); }
+  void load_weights(const StateDict& weights);
 
   /// Weights under "model/", and everything else under other prefixes.
   StateDict state(Peers& peers, const Progress& progress, bool keep);
@@ -70,20 +71,25 @@ class Engine final : public lockstep::detail::Updater {
   at::Tensor scale_like(const at::Tensor& tensor) const;
   void refresh();
   void reshape(std::size_t index, c10::IntArrayRef shape, History history);
+  void load_widths(const StateDict& state, std::int64_t steps);
   std::string describe_groups() const;
   bool has_gradient(std::size_t index) const;
   const std::vector<kernels::Segment>& gradient_table(bool only_unfused = false);
   bool is_unfused(std::size_t index) const;
 
   const Config& config_;
+  Workspace& work_;
   Parameters& parameters_;
   const Layout& layout_;
   Gradients& gradients_;
   kernels::Passes passes_;
   Weights weights_;
   FusedState fused_;
+  FrozenWatch frozen_;
   /// Kept for its memory.
   std::vector<kernels::Segment> table_;
+  /// Lets a scope notice that this is gone.
+  std::shared_ptr<void> alive_ = std::make_shared<bool>();
 };
 
 }  // namespace lockstep::amp::detail

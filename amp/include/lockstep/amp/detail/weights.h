@@ -34,6 +34,8 @@ class Weights {
   void follow_changes();
 
   bool was_cast(std::size_t index) const { return entries_[index].cast; }
+  /// Whether keep_wide() has made it fp32.
+  bool was_widened(std::size_t index) const { return entries_[index].kept_wide; }
   /// Of this rank's part, 1-D; undefined when the parameter has none.
   const at::Tensor& master(std::size_t index) const { return entries_[index].master; }
   /// The same for the kernels. Throws UsageError if the parameter has been resized since.
@@ -67,6 +69,8 @@ class Weights {
   void load(const StateDict& weights);
   /// The models are fp32 until the scope ends, which takes in what was written to them.
   Scope widen(Peers& peers);
+  /// These half weights are fp32 from now on, with their masters' values.
+  void keep_wide(Peers& peers, const Indices& indices);
   /// Gives the parameters their masters' values, as fp32.
   void restore(Peers& peers);
 
@@ -75,6 +79,7 @@ class Weights {
     /// It was cast at the start, and it is so now.
     bool eligible = false;
     bool cast = false;
+    bool kept_wide = false;
     /// The tensor and the revision that this is for.
     at::Tensor tensor{};
     std::int64_t revision = 0;

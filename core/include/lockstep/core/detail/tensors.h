@@ -4,8 +4,6 @@
 
 #include <ATen/core/Tensor.h>
 #include <ATen/ops/empty_strided.h>
-#include <ATen/ops/view_as_complex.h>
-#include <ATen/ops/view_as_real.h>
 
 #include <cstdint>
 
@@ -24,15 +22,19 @@ inline c10::ScalarType real_type(const at::Tensor& tensor) {
   return c10::toRealValueType(tensor.scalar_type());
 }
 
-/// Safetensors has no complex type of 128 bits, so such a tensor is stored as pairs.
-inline at::Tensor to_stored(const at::Tensor& value) {
-  return value.scalar_type() == c10::kComplexDouble ? at::view_as_real(value) : value;
+/// Whether the kernels can compute with its elements.
+inline bool is_numeric(const at::Tensor& tensor) {
+  const auto real = real_type(tensor);
+  return real == c10::kFloat || real == c10::kDouble || is_half(tensor.scalar_type());
 }
 
-inline at::Tensor from_stored(const at::Tensor& stored, const at::Tensor& like) {
-  const bool pairs = like.is_complex() && stored.scalar_type() == c10::kDouble &&
-                     stored.dim() > 0 && stored.size(-1) == 2;
-  return pairs ? at::view_as_complex(stored.contiguous()) : stored;
+/// Changes when an operator writes to the tensor, or it gets other memory. A write through data()
+/// leaves no such trace.
+inline std::uint64_t stamp_of(const at::Tensor& tensor) {
+  const void* data = tensor.has_storage() ? tensor.const_data_ptr() : nullptr;
+  const std::int64_t version = tensor.is_inference() ? 0 : tensor._version();
+  // Spread over the word, so that a new address cannot cancel a new version in a sum.
+  return reinterpret_cast<std::uintptr_t>(data) + version * 0x9E3779B97F4A7C15ULL;
 }
 
 /// Writes through this view bump no version counter of `dense`.

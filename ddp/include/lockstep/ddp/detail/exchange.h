@@ -10,7 +10,8 @@
 
 namespace lockstep::detail {
 
-/// Overwrites each tensor with the root's. Bumps no version counter.
+/// Overwrites each tensor with the root's, whose parts_of() have the same shapes. Bumps no version
+/// counter.
 void broadcast_tensors(const World& world, const std::vector<at::Tensor>& tensors, int root);
 
 /// Fills in the other shards' parts of `wholes`, which are dense, on the world's device, and laid

@@ -60,8 +60,10 @@ struct Flow {
 
 enum class Mix : std::uint8_t {
   add,
-  /// onto + rate * (from - onto)
+  /// onto + rate * (from - onto), or `from` where that is not finite.
   average,
+  /// `from` where it is finite, else `onto`.
+  repair,
   /// The master `onto`, unless the host has written to the half weight `from`.
   reconcile
 };

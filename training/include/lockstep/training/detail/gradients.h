@@ -107,6 +107,8 @@ class Gradients {
   /// its gradient. Throws UsageError if one changed its type.
   void refresh();
   void manage(Indices indices);
+  /// The caller has given these parameters another type. They lose their gradients.
+  void retype(Indices indices);
   void set_mirror(std::size_t index, const at::Tensor& master);
 
   const Slot& slot(std::size_t index) const { return slots_[index]; }

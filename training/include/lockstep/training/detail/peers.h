@@ -36,6 +36,9 @@ struct Standing {
   /// There are hooks for final gradients, and for after the update.
   std::int64_t gradient_hooks = 0;
   std::int64_t later_hooks = 0;
+  /// A forward may have written to weights, and the host has written to half ones that are frozen.
+  std::int64_t forward_writes = 0;
+  std::int64_t frozen_writes = 0;
 };
 
 /// Values that ranks must share, by their names in a message.

@@ -1,7 +1,8 @@
 #pragma once
 
 #include <lockstep/core/scope.h>
-#include <lockstep/training/detail/peers.h>
+#include <lockstep/training/detail/buffer_guard.h>
+#include <lockstep/training/detail/forward_watch.h>
 #include <lockstep/training/detail/updater.h>
 #include <lockstep/training/step_result.h>
 
@@ -49,7 +50,12 @@ class Step final : private Member, private PlainListener {
   Step(const Step&) = delete;
   Step& operator=(const Step&) = delete;
 
+  /// Around a precision scope. The second may be left out.
+  void begin_forward();
+  void end_forward();
+
   void backward(const BackwardPass& pass, const CallSite& site);
+  at::Tensor gradient_scale() const;
   Scope no_sync();
   bool finalize(const CallSite& site);
   StepResult step(const CallSite& site);
@@ -81,6 +87,8 @@ class Step final : private Member, private PlainListener {
   bool has_final_gradients();
   const Progress& progress() const { return progress_; }
   void restore(const Progress& progress);
+  /// The front has loaded or initialised the buffers.
+  void accept_buffers() { buffers_.accept(); }
   /// Whether the last step's result is yet to be read here.
   bool has_unread_result() const { return unread_ != nullptr; }
   /// Whether that step ended before its result was read. All ranks have the same value.
@@ -105,6 +113,8 @@ class Step final : private Member, private PlainListener {
     /// They became final in other ranks' call, so this rank's host does not know of them.
     bool followed = false;
     bool loss_not_finite = false;
+    /// Of the latest backward's loss.
+    double weight = 1;
   };
 
   /// What a step leaves to the call that made it.
@@ -132,7 +142,10 @@ class Step final : private Member, private PlainListener {
   bool is_final() const { return current_.phase == Phase::final; }
   bool last_micro_batch() const;
   bool checksum_due() const;
+  bool busy() const { return gradients_.in_backward() || current_.phase == Phase::updating; }
   void refuse_reentry(const char* call) const;
+  void refuse_nested_step() const;
+  void warn_of_scaled_hooks();
   void postponing(const std::function<void()>& action);
   void refresh();
   void audit();
@@ -167,6 +180,8 @@ class Step final : private Member, private PlainListener {
   StepHooks no_hooks_;
   StepHooks& hooks_;
   HostCode host_;
+  BufferGuard buffers_;
+  ForwardWatch forward_;
 
   Current current_;
   Progress progress_;
@@ -178,6 +193,7 @@ class Step final : private Member, private PlainListener {
   const Closure* closure_ = nullptr;
   at::Tensor closure_loss_;
   bool evaluating_ = false;
+  bool logged_scaled_hook_ = false;
   /// Shared with the scopes, which may outlive this.
   std::shared_ptr<int> no_sync_depth_ = std::make_shared<int>();
 };

@@ -2,13 +2,13 @@
 
 #include <lockstep/core/scope.h>
 #include <lockstep/training/detail/outcome.h>
-#include <lockstep/training/detail/workspace.h>
+#include <lockstep/training/detail/peers.h>
 
 #include <memory>
 
 namespace lockstep::detail {
 
-/// From averaged gradients to new weights. It never communicates.
+/// From averaged gradients to new weights. Only a call that is given Peers communicates.
 class Updater {
  public:
   struct Update {
@@ -24,10 +24,14 @@ class Updater {
 
   /// Rebuilds what it has for parameters that have changed. Cheap when none has.
   virtual void follow_changes() {}
+  /// Takes in what the host wrote to masters or parameters.
+  virtual void before_forward() {}
   /// The loss times its scale.
   virtual at::Tensor scale(const at::Tensor& loss) const { return loss; }
   /// A kernels::Status on the device, if there is one.
   virtual at::Tensor status() const { return {}; }
+  /// Its overflow flag, which is that of the last attempt.
+  virtual const double* overflow_flag() const { return nullptr; }
   /// Shows the stored gradients times `factor`, without any scale.
   virtual void finalize(double factor) = 0;
   /// Final gradients were given up.
@@ -41,6 +45,10 @@ class Updater {
   virtual Scope hand_over() { return Scope(nullptr); }
   /// Takes in how that attempt ended.
   virtual void book(bool /*overflowed*/) {}
+  /// Whether prepare() has found writes to frozen half weights. See Note [Frozen weights].
+  virtual bool has_frozen_writes() const { return false; }
+  /// Collective, between steps. Makes those that any rank has found fp32.
+  virtual void widen_written(Peers& /*peers*/, const CallSite& /*site*/) {}
   /// Copies of the weights that every rank holds whole.
   virtual std::vector<at::Tensor> masters() const { return {}; }
 };

@@ -1,0 +1,48 @@
+#pragma once
+
+#include "host_hooks.h"
+
+namespace lockstep::detail {
+
+/// The learning rates under LrSchedules: each is a base times all of their factors. A rate that is
+/// not the one last written here was set by the host or a scheduler, and gives the base anew.
+class Rates {
+ public:
+  Rates(const Parameters& parameters, const HostHooks& hooks)
+      : parameters_(parameters), hooks_(hooks) {}
+
+  /// A factor, at first 1, which counts while `owner` is in place.
+  std::shared_ptr<double> add_factor(const HookHandle& owner);
+  /// Writes the rates, if a factor has changed or a group is new.
+  void apply();
+  /// Shows `scheduler` the bases, and takes what it leaves for the new ones.
+  void without_factors(const std::function<void()>& scheduler);
+
+  StateDict save() const;
+  /// Throws CheckpointError.
+  void check(const StateDict& stored) const;
+  /// After the optimizers' options, and before apply().
+  void load(const StateDict& stored);
+
+ private:
+  struct Group {
+    double base;
+    double written;
+    /// What `written` was made with.
+    double factor;
+    /// The rate was once set from outside.
+    bool was_set = false;
+  };
+
+  double product();
+  template <typename Visit>
+  void for_each_group(const Visit& visit);
+
+  const Parameters& parameters_;
+  const HostHooks& hooks_;
+  std::vector<std::pair<HookHandle, std::shared_ptr<double>>> factors_;
+  /// For each optimizer.
+  std::vector<std::vector<Group>> groups_;
+};
+
+}  // namespace lockstep::detail
