@@ -109,7 +109,9 @@ StateDict Amp::state_dict() {
   Impl& self = impl();
   self.step.rest("state_dict()", {});
   if (const auto reason = self.step.why_unfinished("state_dict()")) throw UsageError(*reason);
-  return self.engine.state(self.alone, self.step.progress(), true);
+  StateDict state = self.engine.large_state(self.alone, lockstep::detail::keep_copy);
+  lockstep::detail::insert_under(state, "", self.engine.small_state(self.step.progress()));
+  return state;
 }
 
 void Amp::load_state_dict(const StateDict& state) {

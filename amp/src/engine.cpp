@@ -7,28 +7,13 @@
 #include <torch/csrc/autograd/autograd.h>
 
 #include <limits>
-#include <sstream>
+
+#include "widening.h"
 
 namespace lockstep::amp::detail {
 namespace {
 
 constexpr double kNoLimit = std::numeric_limits<double>::infinity();
-
-kernels::Decision step_decision(const Config& config, double factor, bool is_final) {
-  const LossScale& scale = config.scale;
-  return {.factor = factor,
-          .scaled = !is_final,
-          .norm = config.options.norm_type == GradNorm::l2 ? kernels::Norm::l2 : kernels::Norm::max,
-          .max_norm = config.options.max_grad_norm.value_or(kNoLimit),
-          // The host may have clamped an infinity away.
-          .keep_overflow = is_final,
-          .policy = {.dynamic = scale.dynamic,
-                     .growth = scale.growth_factor,
-                     .backoff = scale.backoff_factor,
-                     .min_scale = scale.min,
-                     .max_scale = scale.max,
-                     .interval = scale.growth_interval}};
-}
 
 /// Steps run the same whatever modes the host has on.
 struct PlainMath {
@@ -53,6 +38,24 @@ Engine::Engine(const Config& config, Workspace& work)
   weights_.cast();
   gradients_.refresh();
   prepare();
+}
+
+kernels::Decision Engine::step_decision(double factor, bool is_final) const {
+  const LossScale& scale = config_.scale;
+  return {
+      .factor = factor,
+      .scaled = !is_final,
+      .norm = config_.options.norm_type == GradNorm::l2 ? kernels::Norm::l2 : kernels::Norm::max,
+      .max_norm = config_.options.max_grad_norm.value_or(kNoLimit),
+      // The host may have clamped an infinity away.
+      .keep_overflow = is_final,
+      .policy = {.dynamic = scale.dynamic,
+                 .growth = scale.growth_factor,
+                 .backoff = scale.backoff_factor,
+                 .min_scale = scale.min,
+                 .max_scale = scale.max,
+                 .interval = scale.growth_interval},
+      .aborted = aborted_.defined() ? aborted_.const_data_ptr<std::int32_t>() : nullptr};
 }
 
 void Engine::refresh() {
@@ -130,7 +133,7 @@ void Engine::finalize(double factor) {
 /// A host that sees non-finite final gradients may discard them rather than step. The scale must
 /// still come down, or every later batch would overflow too.
 void Engine::discard() {
-  passes_.measure({}, step_decision(config_, 1, true));
+  passes_.measure({}, step_decision(1, true));
 }
 
 std::vector<at::Tensor> Engine::master_params() {
@@ -179,17 +182,37 @@ void Engine::prepare() {
   frozen_.look();
 }
 
+/// The host's own code, such as teacher.lerp_(student), now mixes two types.
+void Engine::keep_widening() {
+  set_widening(true);
+  if (!widening_) widening_.emplace([] { set_widening(false); });
+}
+
 void Engine::widen_written(Peers& peers, const CallSite& site) {
   const PlainMath plain;
-  std::set<std::size_t> all;
-  for (const std::string& list : peers.gather(c10::Join(" ", frozen_.written()), site)) {
-    std::istringstream numbers(list);
-    for (std::size_t i = 0; numbers >> i;) {
-      if (weights_.was_cast(i)) all.insert(i);
-    }
+  // For each weight, whether the host has written to it, and whether it holds a view of it.
+  constexpr char kWritten = 1, kViewed = 2;
+  std::string own(parameters_.size(), 0);
+  for (std::size_t i = 0; i < own.size(); ++i) {
+    const bool viewed = parameters_[i].tensor.storage().use_count() > 1;
+    own[i] =
+        static_cast<char>((frozen_.written().contains(i) ? kWritten : 0) | (viewed ? kViewed : 0));
   }
   frozen_.clear();
+  const auto findings = peers.gather(own, site);
+  std::set<std::size_t> all;
+  for (std::size_t i = 0; i < own.size(); ++i) {
+    int found = 0;
+    for (const std::string& one : findings) found |= i < one.size() ? one[i] : 0;
+    if ((found & kWritten) == 0 || !frozen_.watches(i) || !weights_.was_cast(i)) continue;
+    lockstep::detail::require(
+        (found & kViewed) == 0, "the frozen weight '", parameters_[i].name,
+        "' is written to, and in half small changes are rounded away. It cannot become fp32 while "
+        "the program holds a view of it; name it in keep_fp32");
+    all.insert(i);
+  }
   if (all.empty()) return;
+  keep_widening();
   weights_.keep_wide(peers, {all.begin(), all.end()});
   std::vector<std::string> names;
   for (const std::size_t i : all) names.push_back("'" + parameters_[i].name + "'");
@@ -204,14 +227,15 @@ Engine::Update Engine::update(double factor, bool is_final, std::int64_t number)
   using lockstep::detail::Outcome;
   const PlainMath plain;
   frozen_.probe();
+  // A precision scope around the step may have turned it off.
+  if (widening_) set_widening(true);
   const FusedState::Tables& tables = fused_.plan(number);
   Update update;
   for (std::size_t o = 0; o < parameters_.optimizers().size(); ++o) {
     if (!fused_.is_fused(o)) update.unfused.push_back(parameters_.optimizers()[o]);
   }
   const bool covers_all = update.unfused.empty() && !layout_.sharded() && !tables.empty();
-  passes_.measure(covers_all ? tables[0] : gradient_table(),
-                  step_decision(config_, factor, is_final));
+  passes_.measure(covers_all ? tables[0] : gradient_table(), step_decision(factor, is_final));
   update.outcome = std::make_shared<Outcome>(Outcome::Kind::attempted, number, status());
   fused_.await(update.outcome);
   for (const auto& table : tables) {

@@ -14,6 +14,7 @@ namespace {
 using lockstep::detail::insert_under;
 using lockstep::detail::load_archive;
 using lockstep::detail::save_archive;
+using lockstep::detail::under;
 using lockstep::detail::with_prefix;
 
 const at::Tensor& stored_vector(const StateDict& state, const std::string& name,
@@ -53,9 +54,9 @@ std::string Engine::describe_groups() const {
   return c10::Join(" and ", parts);
 }
 
-StateDict Engine::weights(Peers& peers, bool keep) {
+StateDict Engine::weights(Peers& peers) {
   refresh();
-  StateDict weights = weights_.read(peers, keep);
+  StateDict weights = weights_.read(peers, lockstep::detail::keep_copy);
   for (const std::size_t i : parameters_.present()) {
     if (parameters_.is_orphan(i)) weights.tensors.erase(parameters_[i].name);
   }
@@ -84,14 +85,18 @@ Scope Engine::fp32_weights(Peers& peers) {
   });
 }
 
-StateDict Engine::state(Peers& peers, const Progress& progress, bool keep) {
+StateDict Engine::large_state(Peers& peers, const Keep& keep) {
+  StateDict state;
+  refresh();
+  insert_under(state, "model/", weights_.read(peers, under("model/", keep)));
+  insert_under(state, "moments/", fused_.read(peers, under("moments/", keep)));
+  return state;
+}
+
+StateDict Engine::small_state(const Progress& progress) {
   StateDict state;
   refresh();
   frozen_.look();
-  insert_under(state, "model/", weights_.read(peers, keep));
-  insert_under(state, "moments/", fused_.read(peers, keep));
-  if (!keep) return state;
-
   const Optimizers& optimizers = parameters_.optimizers();
   state.values["optimizers/groups"] = describe_groups();
   state.tensors["optimizers/options"] =
@@ -194,6 +199,7 @@ void Engine::load_widths(const StateDict& state, std::int64_t steps) {
     if (found == state.values.end() || !config_.is_o2() || !config_.masters) continue;
     if (weights_.was_cast(i)) (found->second == "now" ? now : next).push_back(i);
   }
+  if (!now.empty()) keep_widening();
   Peers alone(work_);
   weights_.keep_wide(alone, now);
   frozen_.resume(steps, next);

@@ -19,9 +19,9 @@ std::string_view top_module(std::string_view name) {
 
 void FrozenWatch::look() {
   if (!config_.is_o2() || !config_.masters) return;
+  had_gradient_.resize(parameters_.size());
   for (std::size_t i = 0; i < parameters_.size(); ++i) {
-    // One that was frozen after its backward is still updated.
-    if (parameters_[i].is_trained() || !weights_.was_cast(i) || gradients_.slot(i).present()) {
+    if ((had_gradient_[i] && parameters_[i].is_trained()) || !weights_.was_cast(i)) {
       if (!entries_.empty()) entries_.erase(i);
       continue;
     }
@@ -53,6 +53,13 @@ void FrozenWatch::read_probe() {
 
 void FrozenWatch::probe() {
   started_ = true;
+  // Also one that was frozen after its backward is about to be updated.
+  std::erase_if(entries_, [&](const auto& entry) {
+    const bool updated =
+        gradients_.slot(entry.first).present() && parameters_[entry.first].optimizer >= 0;
+    if (updated) had_gradient_[entry.first] = true;
+    return updated;
+  });
   if ((++updates_ > kCloseUpdates && updates_ % kProbeEvery != 0) || probe_) return;
   probed_.clear();
   std::vector<at::Tensor> tensors;

@@ -2,7 +2,6 @@
 
 #include <ATen/ops/scalar_tensor.h>
 #include <lockstep/amp/detail/fused_state.h>
-#include <lockstep/core/detail/tensors.h>
 
 namespace lockstep::amp::detail {
 namespace {
@@ -20,9 +19,10 @@ std::size_t most_moments(Rule rule) {
 
 }  // namespace
 
-/// Whole copies of each parameter's moments, where it has any.
-std::vector<std::optional<Moments>> FusedState::gather(Peers& peers, bool keep, bool to_cpu,
-                                                       std::optional<std::size_t> only) {
+/// What `keep` makes of each parameter's whole moments, where it has any.
+std::vector<std::optional<Moments>> FusedState::gather(
+    Peers& peers, const std::function<at::Tensor(std::size_t, int, const at::Tensor&)>& keep,
+    std::optional<std::size_t> only) {
   adopt();
   std::vector<Moments> all(entries_.size());
   std::vector<std::optional<Moments>> result(entries_.size());
@@ -36,11 +36,7 @@ std::vector<std::optional<Moments>> FusedState::gather(Peers& peers, bool keep, 
     }
     weights_.gather(
         peers, indices, [&](std::size_t i) { return entries_[i].moments[m]; },
-        [&](std::size_t i, const at::Tensor& whole) {
-          if (!keep) return;
-          all[i].tensors[m] =
-              to_cpu ? lockstep::detail::snapshot(whole, whole.scalar_type()) : whole.clone();
-        });
+        [&](std::size_t i, const at::Tensor& whole) { all[i].tensors[m] = keep(i, m, whole); });
   }
   for (std::size_t i = 0; i < entries_.size(); ++i) {
     if (auto& moments = result[i]) moments->tensors = all[i].tensors;
@@ -48,10 +44,12 @@ std::vector<std::optional<Moments>> FusedState::gather(Peers& peers, bool keep, 
   return result;
 }
 
-StateDict FusedState::read(Peers& peers, bool keep) {
+StateDict FusedState::read(Peers& peers, const Keep& keep) {
   StateDict state;
-  const auto all = gather(peers, keep, true);
-  for (std::size_t i = 0; i < all.size() && keep; ++i) {
+  const auto all = gather(peers, [&](std::size_t i, int m, const at::Tensor& whole) {
+    return keep(parameters_[i].name + moment_name(rule_of(i).value_or(Rule::sgd), m), whole);
+  });
+  for (std::size_t i = 0; i < all.size(); ++i) {
     const auto rule = rule_of(i);
     const auto& moments = all[i];
     if (!moments || !rule) continue;
@@ -121,7 +119,8 @@ void FusedState::put_plain(std::size_t index, Rule rule, const Moments& moments)
 }
 
 void FusedState::restore(Peers& peers, std::optional<std::size_t> only) {
-  auto all = gather(peers, true, false, only);
+  auto all = gather(
+      peers, [](std::size_t, int, const at::Tensor& whole) { return whole.clone(); }, only);
   for (std::size_t i = 0; i < all.size(); ++i) {
     const auto rule = rule_of(i);
     auto& moments = all[i];

@@ -1,4 +1,3 @@
-#include <ATen/ops/where.h>
 #include <lockstep/amp/detail/weights.h>
 #include <lockstep/core/detail/tensors.h>
 #include <lockstep/core/detail/text.h>
@@ -143,7 +142,19 @@ const at::Tensor& Weights::expose(std::size_t index) {
 at::Tensor Weights::precise(std::size_t index) const {
   const at::Tensor weight = own_weight(index);
   const at::Tensor& master = entries_[index].master;
-  return at::where(weight == master.to(weight.scalar_type()), master, weight);
+  // The host has converted or moved it, and no call has followed.
+  if (!is_half(weight.scalar_type()) || weight.device() != master.device() ||
+      weight.numel() != master.numel()) {
+    return weight.to(c10::kFloat, false, /*copy=*/true);
+  }
+  const at::Tensor result = master.new_empty(master.sizes());
+  kernels::blend(std::array{kernels::Flow{.from = weight.const_data_ptr(),
+                                          .onto = master.const_data_ptr(),
+                                          .to = result.data_ptr(),
+                                          .size = master.numel(),
+                                          .from_type = kernels::type_of(weight.scalar_type())}},
+                 {.mix = kernels::Mix::reconcile}, parameters_.device());
+  return result;
 }
 
 void Weights::take_writes(const Indices& indices) {

@@ -26,13 +26,12 @@ void Weights::write(std::size_t index, const at::Tensor& value) {
   if (has_master) master(index).copy_(part_of(index, value, c10::kFloat));
 }
 
-StateDict Weights::read(Peers& peers, bool keep) const {
+StateDict Weights::read(Peers& peers, const Keep& keep) const {
   StateDict state;
   const auto store = [&](const NamedTensor& entry, const at::Tensor& value) {
-    if (!keep) return;
-    const at::Tensor copy = lockstep::detail::to_stored(value);
-    state.tensors[entry.name] = copy;
-    for (const auto& alias : entry.aliases) state.tensors[alias] = copy;
+    const at::Tensor stored = lockstep::detail::to_stored(value);
+    state.tensors[entry.name] = keep(entry.name, stored);
+    for (const auto& alias : entry.aliases) state.tensors[alias] = keep(alias, stored);
   };
   const Parameters all = parameters_.rescanned();
   Indices mastered;

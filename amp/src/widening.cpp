@@ -44,6 +44,24 @@ bool passes_type_on(const c10::FunctionSchema& schema) {
          name == "aten::result_type" || name.starts_with("aten::is_");
 }
 
+/// Whether trying it in half would do harm. It would return garbage, throw only in its backward,
+/// make a complex half, or throw with a part of its list written.
+bool fails_late(const c10::FunctionSchema& schema, Arguments arguments) {
+  static const std::unordered_set<std::string_view> always{
+      "aten::matrix_exp", "aten::linalg_matrix_exp", "aten::special_i1", "aten::complex",
+      "aten::view_as_complex"};
+  const std::string& name = schema.name();
+  if (always.contains(name)) return true;
+  if (name != "aten::addr" && !name.starts_with("aten::_fake_quantize_learnable") &&
+      !name.starts_with("aten::_foreach_")) {
+    return false;
+  }
+  bool mixed = false;
+  for_each_tensor(
+      arguments, [&](const at::Tensor& one) { mixed = mixed || one.scalar_type() == c10::kFloat; });
+  return mixed;
+}
+
 void call_widened(const c10::OperatorHandle& op, Arguments given, torch::jit::Stack& stack) {
   std::vector<c10::IValue> wide;
   std::ranges::transform(given, std::back_inserter(wide), widened);
@@ -101,9 +119,8 @@ void widen_if_needed(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
   const std::size_t below = stack->size() - given.size();
   const bool in_fp32 = at::autocast::is_autocast_enabled(device.value_or(c10::kCPU)) &&
                        at::autocast::get_autocast_dtype(device.value_or(c10::kCPU)) == c10::kFloat;
-  // In half, matrix_exp() returns garbage rather than throw.
-  const bool at_once = op.schema().name().ends_with("matrix_exp") ||
-                       (in_fp32 && !passes_type_on(op.schema())) ||
+  const bool at_once = (in_fp32 && !passes_type_on(op.schema())) ||
+                       fails_late(op.schema(), given) ||
                        (!refused.empty() && refused.contains(signature(op, given)));
   if (!at_once) {
     try {

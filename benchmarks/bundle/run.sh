@@ -14,7 +14,7 @@ named=("${@:2}")
 # The most wanted come first, since the time may run out. The benchmarks run alone. Processes take
 # turns on a GPU, and a waiting NCCL kernel uses all of its turn, so the parts that wait for the
 # device most often do not run beside those with several ranks.
-programs=(vocoder compare-O0 compare-O2 capture)
+programs=(vocoder compare-O0 compare-O2 capture rescue)
 alone=(kernels fused amp memcheck racecheck)
 ranks=(loops plugin graphs collectives streams precision)
 # torch.compile needs minutes for `paper`, so that benchmark runs only when it is named.
@@ -92,7 +92,7 @@ sanitize() {
 bench() {
   # `state` and `operators` measure the same on any device, and the `small` steps would compile.
   local options=(--only tail_paper_fp32 step_captured waveglow tail_paper_o2 step_paper_half
-    step_paper_fp32 tail_narrow_fp32 overheads passes)
+    step_paper_fp32 tail_narrow_fp32 overheads saves passes)
   [ "$1" = bench ] || options=(--only step_compiled step_small_half step_small_fp32)
   [ $device = cuda ] || options=(--smoke "${options[@]:0:3}")
   limited "$1" "$python" "$here/benchmarks/run.py" --bin "$bin" --out "$out/$1" --device $device \
@@ -102,14 +102,14 @@ bench() {
 
 run_part() {
   local graphs='Graph.*' loops='Loop.*:Random*' precision='Precision.*:Sharding.*:Hooks.*'
-  local capture='Capture.*'
+  local capture='Capture.*' rescue='Rescue.*'
   case $1 in
     kernels | amp) limited "$1" "$bin/$1_tests" ;;
     memcheck | racecheck) sanitize "$1" ;;
     fused) limited fused "$bin/reference_models_tests" --gtest_filter="Layers/*/$engine" ;;
-    graphs | loops | precision | capture) limited "$1" "$bin/plugin_tests" --gtest_filter="${!1}" ;;
+    graphs | loops | precision | capture | rescue) limited "$1" "$bin/plugin_tests" --gtest_filter="${!1}" ;;
     plugin)
-      limited plugin "$bin/plugin_tests" --gtest_filter="-$graphs:$loops:$precision:$capture"
+      limited plugin "$bin/plugin_tests" --gtest_filter="-$graphs:$loops:$precision:$capture:$rescue"
       ;;
     collectives) limited collectives "$bin/ddp_tests" ;;
     streams) limited streams "$bin/gpu_tests" ;;

@@ -92,11 +92,9 @@ void assign(const at::Tensor& tensor, const at::Tensor& value) {
 
 at::Tensor to_stored(const at::Tensor& value) {
   if (is_listable(value)) return to_list(value.detach().cpu());
-  // The writer refuses these by name.
-  if (value.layout() != c10::kStrided || value.is_quantized()) return value;
-  const auto dtype = value.scalar_type();
-  const at::Tensor copy = snapshot(value, is_half(dtype) ? c10::kFloat : dtype);
-  return dtype == c10::kComplexDouble ? at::view_as_real(copy) : copy;
+  if (value.scalar_type() == c10::kComplexDouble)
+    return at::view_as_real(value.detach().resolve_conj());
+  return is_half(value.scalar_type()) ? value.detach().to(c10::kFloat) : value.detach();
 }
 
 at::Tensor from_stored(const at::Tensor& stored, const at::Tensor& like) {

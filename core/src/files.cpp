@@ -13,7 +13,8 @@ namespace fs = std::filesystem;
 void throw_errno(int code) {
   const bool full = code == ENOSPC || code == EDQUOT || code == EFBIG;
   throw FileFault(std::generic_category().message(code) +
-                  (full ? "; make room and try again: earlier files are untouched" : ""));
+                      (full ? "; make room and try again: earlier files are untouched" : ""),
+                  code == ENOENT);
 }
 
 void sync_path(const fs::path& path) {

@@ -83,6 +83,8 @@ class Attempt {
     pid_t process;
     Descriptor errors;
     bool ended = false;
+    // It has asked for time, as to write a rescue checkpoint.
+    Clock::time_point spared_until{};
   };
 
   void await_news() const {
@@ -98,25 +100,31 @@ class Attempt {
       if (!status) continue;
       ranks_[rank].ended = true;
       endings_.push_back({rank, *status, forcing_});
-      if (*status == 0) continue;
-      if (!deadline_) deadline_ = now + grace_;
-      relay_.favour(accused_.value_or(judge(endings_, accused_).culprit), Clock::time_point::max());
+      if (*status != 0 && !deadline_) deadline_ = now + grace_;
     }
   }
 
-  // A World writes "cause R\n" at once, and pipes keep so short a write whole.
+  // A World writes each line at once, and pipes keep so short a write whole. See net/notices.h.
   void read_notices(Clock::time_point now) {
     std::istringstream notices(notices_.read.read_available());
-    for (std::string line; !accused_ && std::getline(notices, line);) {
+    for (std::string line; std::getline(notices, line);) {
       std::istringstream words(line);
       std::string kind;
       int rank = -1;
-      if (words >> kind >> rank && kind == "cause" && rank >= 0 && rank < std::ssize(ranks_)) {
+      int seconds = 0;
+      words >> kind >> rank >> seconds;
+      const bool known = rank >= 0 && rank < std::ssize(ranks_);
+      if (kind == "suspect") suspect_ = known ? std::optional(rank) : std::nullopt;
+      if (kind == "wait" && known) ranks_[rank].spared_until = now + std::chrono::seconds(seconds);
+      if (kind == "cause" && known && !accused_) {
         accused_ = rank;
         // The ranks may catch the fault and go on.
-        relay_.favour(rank, deadline_ ? Clock::time_point::max() : now + grace_);
+        relay_.favour(rank, now + grace_);
       }
     }
+    if (!deadline_) return;
+    const int culprit = accused_.value_or(suspect_.value_or(judge(endings_, {}, {}).culprit));
+    relay_.favour(culprit, Clock::time_point::max());
   }
 
   void forward_signals(Clock::time_point now) {
@@ -139,8 +147,30 @@ class Attempt {
     }
   }
 
+  // The others may all end well, if a rank freezes after its last collective.
+  void accuse_frozen(Clock::time_point now) {
+    if (endings_.empty()) last_running_ = now;
+    if (deadline_ || endings_.empty()) return;
+    std::optional<int> frozen;
+    for (int rank = 0; rank < std::ssize(ranks_); ++rank) {
+      if (ranks_[rank].ended) continue;
+      if (rank != accused_ && !ProcessGroup::is_stopped(ranks_[rank].process)) last_running_ = now;
+      frozen = frozen.value_or(rank);
+    }
+    if (!frozen || now - last_running_ <= grace_) return;
+    accused_ = accused_.value_or(*frozen);
+    deadline_ = now;
+  }
+
   void end_stragglers(Clock::time_point now) {
-    if (!deadline_ || now < *deadline_) return;
+    accuse_frozen(now);
+    if (!deadline_) return;
+    for (const Rank& rank : ranks_) {
+      const bool works =
+          !rank.ended && now < rank.spared_until && !ProcessGroup::is_stopped(rank.process);
+      if (works && !forcing_) deadline_ = now + std::max<Clock::duration>(grace_, 1s);
+    }
+    if (now < *deadline_) return;
     group_.signal(std::exchange(forcing_, true) ? SIGKILL : SIGTERM);
     // A frozen rank would wake to a broken world, and only add its own complaint.
     if (accused_ && !ranks_[*accused_].ended) ::kill(ranks_[*accused_].process, SIGKILL);
@@ -148,7 +178,7 @@ class Attempt {
   }
 
   Verdict conclude() {
-    Verdict verdict = judge(endings_, accused_);
+    Verdict verdict = judge(endings_, accused_, suspect_);
     const int status = std::find_if(endings_.begin(), endings_.end(), [&](const Ending& ending) {
                          return ending.rank == verdict.culprit;
                        })->status;
@@ -178,8 +208,10 @@ class Attempt {
   std::vector<Rank> ranks_;
   std::vector<Ending> endings_;
   std::optional<int> accused_;
+  std::optional<int> suspect_;
   // For the ranks that outlive a failure.
   std::optional<Clock::time_point> deadline_;
+  Clock::time_point last_running_ = Clock::now();
   bool forcing_ = false;
   int stop_signal_ = 0;
   Clock::time_point stop_time_;

@@ -132,6 +132,11 @@ std::optional<int> ProcessGroup::reap(pid_t child) {
   return status;
 }
 
+bool ProcessGroup::is_stopped(pid_t child) {
+  siginfo_t state{};
+  return ::waitid(P_PID, child, &state, WSTOPPED | WNOHANG | WNOWAIT) == 0 && state.si_pid == child;
+}
+
 // The keeper is reaped last, so the group's number cannot have passed to another.
 void ProcessGroup::signal(int number) const {
   ::kill(-keeper_, number);

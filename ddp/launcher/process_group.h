@@ -40,6 +40,8 @@ class ProcessGroup {
   /// The wait status of `child`, once, if it has ended.
   std::optional<int> reap(pid_t child);
   void signal(int number) const;
+  /// Whether a signal has stopped `child`, and none has continued it.
+  static bool is_stopped(pid_t child);
 
  private:
   Descriptor lifeline_;

@@ -14,9 +14,10 @@ bool has_refused(const Ending& ending) {
 }
 
 // The higher, the likelier to be the cause rather than a consequence.
-int suspicion(const Ending& ending, std::optional<int> accused) {
-  if (ending.rank == accused) return 4;
+int suspicion(const Ending& ending, std::optional<int> accused, std::optional<int> suspect) {
+  if (ending.rank == accused) return 5;
   if (ending.status == 0 || ending.forced) return 0;
+  if (ending.rank == suspect) return 4;
   if (has_refused(ending)) return 3;
   // An uncaught exception aborts, so that can be a consequence too.
   return WIFSIGNALED(ending.status) && WTERMSIG(ending.status) != SIGABRT ? 2 : 1;
@@ -41,13 +42,14 @@ std::string explain(const Ending& ending) {
 
 }  // namespace
 
-Verdict judge(const std::vector<Ending>& endings, std::optional<int> accused) {
+Verdict judge(const std::vector<Ending>& endings, std::optional<int> accused,
+              std::optional<int> suspect) {
   if (std::all_of(endings.begin(), endings.end(), [](const Ending& e) { return e.status == 0; })) {
     return {};
   }
   const Ending& culprit =
       *std::max_element(endings.begin(), endings.end(), [&](const Ending& a, const Ending& b) {
-        return suspicion(a, accused) < suspicion(b, accused);
+        return suspicion(a, accused, suspect) < suspicion(b, accused, suspect);
       });
   return {has_refused(culprit) ? kRefused : 1, culprit.rank,
           "rank " + std::to_string(culprit.rank) + " " + explain(culprit)};

@@ -24,7 +24,9 @@ struct Verdict {
   std::string explanation{};
 };
 
-/// `endings` are in the order in which they were seen. `accused` is the rank that a World named.
-Verdict judge(const std::vector<Ending>& endings, std::optional<int> accused);
+/// `endings` are in the order in which they were seen. `accused` is the rank that a World named as
+/// it ended, and `suspect` one whose exception the others were thrown last.
+Verdict judge(const std::vector<Ending>& endings, std::optional<int> accused,
+              std::optional<int> suspect);
 
 }  // namespace lockstep::launcher

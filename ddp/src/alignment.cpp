@@ -85,7 +85,7 @@ void copy_from_sound_rank(const World& world, const Parameters& parameters, bool
   // Other differences are for the next step to name.
   if (!channel.all_equal(hash_shapes(parameters.parameters()) + masters.size())) return;
   std::ranges::copy(tensors_of(parameters.parameters()), std::back_inserter(masters));
-  broadcast_tensors(world, masters, root);
+  broadcast_weights(world, masters, root);
   for (torch::optim::Optimizer& optimizer : optimizers) copy_archive(world, optimizer, root);
   copy_options(channel, parameters, best(stale_options ? 3 : flaw));
 }

@@ -13,10 +13,13 @@
 #include <thread>
 
 #include "net/introduction.h"
+#include "net/notices.h"
 #include "net/ranks.h"
 
 namespace lockstep::detail {
 namespace {
+
+constexpr double kUnwindingSeconds = 60;
 
 void check_world_options(const WorldOptions& options) {
   require(options.size >= 1, "the world's size is ", options.size, "; it must be 1 or more");
@@ -77,11 +80,14 @@ Channel::Channel(WorldOptions options) : options_(std::move(options)) {
     throw;
   } catch (const std::exception&) {
     const std::string cause = message_of(std::current_exception());
-    const std::string message =
-        c10::str("rank ", rank(), " could not connect to the others (", cause,
-                 "); check that the ranks can reach each other, and name the network interface in "
-                 "LOCKSTEP_INTERFACE if the machine has several",
-                 device().is_cuda() ? "; each rank also needs a GPU of its own" : "");
+    const std::string message = c10::str(
+        "rank ", rank(), " could not connect to the others (", cause,
+        "); check that the ranks can reach each other, and name the network interface in "
+        "LOCKSTEP_INTERFACE if the machine has several",
+        device().is_cuda()
+            ? ". Each rank also needs a GPU of its own, and must see the others on its machine: "
+              "under srun, ask for --gpus-per-node, since --gpus-per-task hides them"
+            : "");
     if (monitor_) {
       monitor_->await_fault(Seconds(0.5));
       monitor_->check();
@@ -100,7 +106,10 @@ void Channel::connect(Socket listener) {
     return backends_;
   };
   Monitor::Transports transports;
-  transports.abort = [current] {
+  transports.abort = [this, current] {
+    if (const std::lock_guard lock(backends_mutex_); abort_flag_.defined()) {
+      std::atomic_ref(*abort_flag_.data_ptr<std::int32_t>()) = 1;
+    }
     if (const Backends backends = current(); backends.data) {
       backends.control->abort();
       backends.data->abort();
@@ -140,9 +149,12 @@ Backends Channel::await_backends(Meeting meeting) {
 Channel::~Channel() {
   if (!monitor_) return;
   if (std::uncaught_exceptions() > exceptions_) {
+    // Its message is yet to be written, once the host has unwound.
+    const int culprit = culprit_.value_or(rank());
+    if (culprit == rank()) ask_launcher_for_time(rank(), kUnwindingSeconds);
     monitor_->report({Fault::kLost,
-                      {rank()},
-                      c10::str("rank ", rank(),
+                      {culprit},
+                      c10::str("rank ", culprit,
                                " left the world because of an exception; its own "
                                "output shows the cause"),
                       true});
@@ -154,8 +166,53 @@ Channel::~Channel() {
   }
 }
 
-void Channel::check() const {
-  if (monitor_) monitor_->check();
+void Channel::check() {
+  if (!failed()) return;
+  run_rescues();
+  monitor_->check();
+}
+
+void Channel::note_failure(int culprit) {
+  if (size() == 1) return;
+  culprit_ = culprit;
+  tell_launcher("suspect", culprit);
+  culprit == rank() ? ask_launcher_for_time(rank(), kUnwindingSeconds) : run_rescues();
+}
+
+Scope Channel::add_rescue(std::function<void()> rescue) {
+  const auto entry = rescues_.insert(rescues_.end(), std::move(rescue));
+  if (monitor_) monitor_->expect_rescues(true);
+  return Scope([self = shared_from_this(), entry] {
+    self->rescues_.erase(entry);
+    if (self->monitor_) self->monitor_->expect_rescues(!self->rescues_.empty());
+  });
+}
+
+/// An open round ends in another check, on the host's own thread.
+void Channel::run_rescues() {
+  if (rescues_.empty() || in_round || rescuing_) return;
+  rescuing_ = true;
+  const Scope done([this] { rescuing_ = false; });
+  const Scope section = long_section("writing a rescue checkpoint");
+  const Scope spared = spare();
+  // The monitor's own request must not come after this one has ended.
+  if (failed()) monitor_->expect_rescues(false);
+  for (const auto& rescue : rescues_) rescue();
+}
+
+Scope Channel::spare() {
+  if (spared_++ == 0) ask_launcher_for_time(rank(), options_.limits.stall.count());
+  return Scope([this] {
+    if (--spared_ == 0) ask_launcher_for_time(rank(), culprit_ == rank() ? kUnwindingSeconds : 0);
+  });
+}
+
+const at::Tensor& Channel::abort_flag() {
+  const std::lock_guard lock(backends_mutex_);
+  if (!abort_flag_.defined()) {
+    abort_flag_ = at::empty({1}, at::dtype(c10::kInt).pinned_memory(device().is_cuda())).zero_();
+  }
+  return abort_flag_;
 }
 
 void Channel::wrap_data(const TransportWrapper& wrap) {
@@ -190,7 +247,7 @@ void Channel::guard(const std::function<void()>& action) {
          {},
          c10::str("a transfer failed on rank ", rank(), " (", message_of(std::current_exception()),
                   "); check the network between the ranks")});
-    monitor_->check();
+    check();
   }
 }
 
@@ -199,7 +256,10 @@ void Channel::run(const std::function<std::unique_ptr<Transfer>()>& start, bool 
     activity.wait = ++waits_;
     activity.patient = patient;
   });
-  const Scope done([this] { monitor_->update([](Activity& activity) { activity.wait = 0; }); });
+  const Scope done([this, began = Clock::now()] {
+    waited_ += Clock::now() - began;
+    monitor_->update([](Activity& activity) { activity.wait = 0; });
+  });
   check();
   guard([&] { start()->wait(); });
 }
@@ -293,6 +353,7 @@ std::optional<PeerError> Channel::blame(const std::exception_ptr& failure, const
     if (!causes[r].empty()) ranks.push_back(r);
   }
   if (ranks.empty()) return std::nullopt;
+  note_failure(ranks[0]);
   return PeerError(what + " on " + name_ranks(ranks) + ", so " + consequence + causes[ranks[0]],
                    ranks);
 }

@@ -21,6 +21,7 @@
 #include <atomic>
 #include <cstring>
 #include <exception>
+#include <list>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -58,7 +59,7 @@ struct Call {
 class Channel : public std::enable_shared_from_this<Channel> {
  public:
   /// Summed over ranks along with a header.
-  using Counts = std::array<std::int64_t, 51>;
+  using Counts = std::array<std::int64_t, 52>;
 
   explicit Channel(WorldOptions options);
   ~Channel();
@@ -70,8 +71,17 @@ class Channel : public std::enable_shared_from_this<Channel> {
   int size() const { return options_.size; }
   c10::Device device() const { return options_.device.value_or(c10::kCPU); }
   void log(const std::string& line) const { options_.log(line); }
-  /// Throws the world's fault, if it has one.
-  void check() const;
+  /// Throws the world's fault, if it has one, after the rescues.
+  void check();
+  bool failed() const { return monitor_ && monitor_->failed(); }
+  /// All ranks are about to throw because `culprit` has. The world itself is sound.
+  void note_failure(int culprit);
+  /// Until the scope ends. See add_rescue() in exchange.h.
+  Scope add_rescue(std::function<void()> rescue);
+  Scope spare();
+  const at::Tensor& abort_flag();
+  /// In headers and transfers, so far.
+  Seconds waited() const { return waited_; }
 
   /// Returns once all ranks are in `call`. `counts` is asked again after each round served.
   Counts meet(const Call& call, const std::function<Counts()>& counts = {});
@@ -120,6 +130,7 @@ class Channel : public std::enable_shared_from_this<Channel> {
 
   /// Numbers are handed out in the same order on all ranks.
   std::int64_t enroll(Member& member);
+  const std::map<std::int64_t, Member*>& members() const { return members_; }
   void withdraw(std::int64_t number) { members_.erase(number); }
 
   Scope long_section(const std::string& name);
@@ -135,6 +146,7 @@ class Channel : public std::enable_shared_from_this<Channel> {
   bool backward_communicates = false;
   /// Rank 0 runs data-dependent initialisation alone.
   bool initializing = false;
+  bool weights_in_doubt = false;
   std::int64_t sync_norm_layers = 0;
   std::int64_t gathers_with_grad = 0;
   bool logged_dropped_gradient = false;
@@ -167,17 +179,25 @@ class Channel : public std::enable_shared_from_this<Channel> {
   Transport& transport_for(const at::Tensor& tensor) const;
   void run(const std::function<std::unique_ptr<Transfer>()>& start, bool patient = false);
   void guard(const std::function<void()>& action);
+  void run_rescues();
 
   WorldOptions options_;
   int exceptions_ = std::uncaught_exceptions();
   std::map<std::int64_t, Member*> members_;
   std::int64_t next_member_ = 0;
   std::uint64_t waits_ = 0;
+  Seconds waited_{};
   bool joined_ = false;
+  /// Of the last call, if a rank threw in it.
+  std::optional<int> culprit_;
+  std::list<std::function<void()>> rescues_;
+  bool rescuing_ = false;
+  int spared_ = 0;
 
   /// Guards the pointers against the monitor's thread.
   std::mutex backends_mutex_;
   Backends backends_;
+  at::Tensor abort_flag_;
   /// None for one rank. Last, so that its thread ends first.
   std::unique_ptr<Monitor> monitor_;
 };

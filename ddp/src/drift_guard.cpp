@@ -31,7 +31,7 @@ void DriftGuard::copy_from_main() {
   aligned_ = parameters_.size();
   auto tensors = tensors_of(parameters_.parameters());
   for (const auto& buffer : parameters_.buffers()) tensors.push_back(buffer.tensor);
-  broadcast_tensors(world_, tensors, 0);
+  broadcast_weights(world_, tensors, 0);
 }
 
 void DriftGuard::start() {

@@ -1,6 +1,7 @@
 // WorldOptions::from_env: what each launcher tells its ranks. docs/launching.md has the table.
 #include <lockstep/core/error.h>
 #include <lockstep/ddp/world_options.h>
+#include <sys/socket.h>
 
 #include <charconv>
 #include <cstdint>
@@ -71,6 +72,11 @@ void read_torch_variables(WorldOptions& options) {
   if (!variable("LOCAL_RANK") && (*address == kLoopback || *address == "localhost")) {
     options.local_rank = options.rank;
   }
+  // Rank 0 then need not find out by waiting whether some ranks are elsewhere.
+  if (*address == "localhost" && variable("LOCAL_WORLD_SIZE")) {
+    const bool elsewhere = variable("LOCAL_WORLD_SIZE") != variable("WORLD_SIZE");
+    options.address = elsewhere && options.rank == 0 ? "0.0.0.0" : kLoopback;
+  }
   if (variable("TORCHELASTIC_USE_AGENT_STORE") == "True") {
     // The agents of one job can disagree on the restart count, so it is not part of the key. Rank 0
     // overwrites its last port, and a rank that finds the old one closed looks again.
@@ -90,6 +96,43 @@ void read_open_mpi(WorldOptions& options) {
   options.port = port_for_job(options.run_id);
 }
 
+std::string slurm_step() {
+  return variable("SLURM_JOB_ID").value_or("") + "." + variable("SLURM_STEP_ID").value_or("");
+}
+
+// MPICH's and Intel's mpiexec name no job. On one host, their proxy's process tells runs apart.
+std::optional<std::string> pmi_proxy() {
+  ucred peer{};
+  socklen_t length = sizeof peer;
+  const int fd = variable("PMI_FD") ? number_in("PMI_FD", 0, INT32_MAX, "a descriptor") : -1;
+  if (getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &peer, &length) != 0 || peer.pid <= 0)
+    return std::nullopt;
+  return "mpiexec " + std::to_string(peer.pid);
+}
+
+void read_pmi(WorldOptions& options) {
+  read_ranks(options, "PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID");
+  if (options.size == 1) return;
+  const bool one_host = variable("MPI_LOCALNRANKS") == variable("PMI_SIZE");
+  // In a Slurm job the proxies are one step, and the first has rank 0.
+  const auto step_host = first_host(variable("SLURM_STEP_NODELIST").value_or(""));
+  if (const auto address = variable("MASTER_ADDR")) {
+    options.address = *address;
+  } else if (!one_host && step_host) {
+    options.address = *step_host;
+  } else if (!one_host) {
+    refuse_variable("MASTER_ADDR", "rank 0's host, as in: mpiexec -genv MASTER_ADDR HOST");
+  }
+  options.run_id = (one_host ? pmi_proxy() : std::nullopt).value_or(step_host ? slurm_step() : "");
+  options.port = port_for_job(options.run_id);
+}
+
+// srun sets PMI's variables too, with --mpi=pmi2. Otherwise Slurm's are those of mpiexec's proxy.
+bool is_under_pmi() {
+  return variable("PMI_SIZE") &&
+         (variable("MPI_LOCALRANKID") || variable("PMI_SIZE") != variable("SLURM_STEP_NUM_TASKS"));
+}
+
 void read_slurm(WorldOptions& options) {
   read_ranks(options, "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID");
   if (const auto address = variable("MASTER_ADDR")) {
@@ -99,8 +142,7 @@ void read_slurm(WorldOptions& options) {
     if (!host) refuse_variable("SLURM_STEP_NODELIST", "a list of hosts, unless MASTER_ADDR is set");
     options.address = *host;
   }
-  const std::string step =
-      variable("SLURM_JOB_ID").value_or("") + "." + variable("SLURM_STEP_ID").value_or("");
+  const std::string step = slurm_step();
   options.port = port_for_job(step);
   // Each part of a heterogeneous job has a number of its own.
   if (!variable("SLURM_HET_SIZE")) options.run_id = step;
@@ -150,13 +192,15 @@ WorldOptions WorldOptions::from_env() {
     read_torch_variables(options);
   } else if (variable("OMPI_COMM_WORLD_RANK")) {
     read_open_mpi(options);
+  } else if (is_under_pmi()) {
+    read_pmi(options);
+  } else if (variable("PMI_ID") && variable("PMI_PORT")) {
+    // Each process would train alone, and all would write the same files.
+    refuse_variable("PMI_SIZE", "set under this MPI; start mpiexec without -pmi-port");
   } else if (variable("SLURM_STEP_NUM_TASKS")) {
     read_slurm(options);
   } else if (variable("WORLD_SIZE").value_or("1") != "1") {
     refuse_variable("RANK", "set along with WORLD_SIZE; unset that to run one process");
-  } else if (variable("PMI_SIZE").value_or("1") != "1") {
-    // Each process would train alone, and all would write the same files.
-    refuse_variable("RANK", "set under this MPI: export RANK=$PMI_RANK WORLD_SIZE=$PMI_SIZE");
   }
   read_own_variables(options);
   return options;

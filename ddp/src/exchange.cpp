@@ -1,5 +1,6 @@
 #include <ATen/ops/empty.h>
 #include <lockstep/core/detail/any_layout.h>
+#include <lockstep/core/detail/host_copy.h>
 #include <lockstep/core/detail/tensors.h>
 #include <lockstep/ddp/detail/exchange.h>
 #include <lockstep/kernels/detail/passes.h>
@@ -88,6 +89,22 @@ void broadcast_tensors(const World& world, const std::vector<at::Tensor>& tensor
   for (const auto& [own, received] : staged) assign(own, received);
 }
 
+void broadcast_weights(const World& world, const std::vector<at::Tensor>& tensors, int root) {
+  Channel& channel = WorldAccess::channel(world);
+  channel.weights_in_doubt = true;
+  broadcast_tensors(world, tensors, root);
+  // An aborted transfer would leave garbage in them, long after this call.
+  if (world.size() > 1 && world.device().is_cuda()) {
+    HostCopy(at::empty({1}, world.device())).get();
+    channel.check();
+  }
+  channel.weights_in_doubt = false;
+}
+
+bool weights_in_doubt(const World& world) {
+  return WorldAccess::channel(world).weights_in_doubt;
+}
+
 void exchange_shards(const World& world, const Layout& layout,
                      const std::vector<std::size_t>& indices,
                      const std::vector<at::Tensor>& wholes) {
@@ -146,6 +163,26 @@ void log(const World& world, const std::string& line) {
 
 void check_world(const World& world) {
   WorldAccess::channel(world).check();
+}
+
+bool has_failed(const World& world) {
+  return WorldAccess::channel(world).failed();
+}
+
+bool has_joined(const World& world) {
+  return WorldAccess::channel(world).joined();
+}
+
+Scope add_rescue(const World& world, std::function<void()> rescue) {
+  return WorldAccess::channel(world).add_rescue(std::move(rescue));
+}
+
+Scope spare_rank(const World& world) {
+  return WorldAccess::channel(world).spare();
+}
+
+at::Tensor abort_flag(const World& world) {
+  return WorldAccess::channel(world).abort_flag();
 }
 
 }  // namespace lockstep::detail

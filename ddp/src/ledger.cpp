@@ -77,7 +77,8 @@ Ledger read_ledger(const Channel& channel, const Workspace& work, const Standing
     ledger.standing = {.gradient_hooks = standing.gradient_hooks,
                        .later_hooks = standing.later_hooks,
                        .forward_writes = standing.forward_writes,
-                       .frozen_writes = standing.frozen_writes};
+                       .frozen_writes = standing.frozen_writes,
+                       .news = standing.news};
   }
   ledger.contributors = ledger.standing.tally.units > 0;
   return ledger;

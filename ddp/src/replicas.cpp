@@ -12,6 +12,7 @@
 #include "alignment.h"
 #include "drift_guard.h"
 #include "guards.h"
+#include "pace_report.h"
 #include "reducer.h"
 #include "unused_report.h"
 
@@ -46,6 +47,12 @@ class WorldReplicas final : public Replicas {
   void check() const override { channel_.check(); }
   bool overlaps() const override { return options_.overlap && !channel_.backward_communicates; }
 
+  void repair_others(const double* overflow) override {
+    for (const auto& [number, member] : channel_.members()) {
+      if (member != member_) member->repair_buffers(overflow);
+    }
+  }
+
   Verdict meet(Occasion occasion, const std::function<Report()>& ask,
                const CallSite& site) override {
     Report report;
@@ -54,7 +61,8 @@ class WorldReplicas final : public Replicas {
       report = ask();
       return own_ = make_entry(occasion, report);
     });
-    Verdict verdict{.sum = sum_.standing, .host_failed = sum_.failed > 0};
+    Verdict verdict{
+        .sum = sum_.standing, .host_failed = sum_.failed > 0, .any_joined = sum_.joined > 0};
     if (verdict.host_failed) return verdict;
     try {
       reconcile(channel_, work, own_, sum_);
@@ -73,6 +81,7 @@ class WorldReplicas final : public Replicas {
     share_buffers();
     drift_.end_step();
     unused_.observe();
+    pace_.observe(sum_.joined > 0);
   }
 
   void share_buffers() override {
@@ -85,7 +94,7 @@ class WorldReplicas final : public Replicas {
 
   /// LibTorch's own operators round differently on unlike machines.
   void align(const std::vector<at::Tensor>& results, bool differ) override {
-    if (differ || aligns()) broadcast_tensors(world_, results, 0);
+    if (differ || aligns()) broadcast_weights(world_, results, 0);
   }
 
   std::vector<std::string> gather(const std::string& text, const CallSite& site) override {
@@ -145,6 +154,10 @@ class WorldReplicas final : public Replicas {
 
   at::Tensor schedules(const CallSite& site) override {
     return at::stack(world_.all_gather(at::tensor(reducer_.schedule(), c10::kLong), site));
+  }
+
+  at::Tensor own_schedules() override {
+    return at::tensor(reducer_.schedule(), c10::kLong).expand({world_.size(), -1});
   }
 
   void set_schedules(const at::Tensor& all) override {
@@ -254,6 +267,7 @@ class WorldReplicas final : public Replicas {
   Reducer reducer_{channel_, work, options_.wire_dtype};
   DriftGuard drift_{world_, parameters_};
   UnusedReport unused_{channel_, work, options_.report_unused_at};
+  PaceReport pace_{channel_};
   Member* member_ = nullptr;
   std::int64_t number_ = -1;
   /// Of the last meeting.

@@ -31,6 +31,11 @@ const std::atomic<bool>& catch_stop_signals() {
   action.sa_flags = SA_RESTART;
   sigaction(SIGTERM, &action, nullptr);
   sigaction(SIGINT, &action, nullptr);
+  // Ctrl-C also ends a `tee` that reads the output. Unlike SIG_IGN, this does not pass to children.
+  struct sigaction on_pipe {};
+  sigaction(SIGPIPE, nullptr, &on_pipe);
+  action.sa_handler = [](int /*number*/) {};
+  if (on_pipe.sa_handler == SIG_DFL) sigaction(SIGPIPE, &action, nullptr);
   return stop_signalled;
 }
 

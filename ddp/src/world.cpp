@@ -208,6 +208,7 @@ void World::on_main(const std::function<void()>& work, const CallSite& site) con
       channel_->meet({"on_main()", site}, [&] { return detail::Channel::Counts{failure ? 1 : 0}; });
   if (counts[0] == 0) return;
   const std::string cause = channel_->broadcast_text(failure ? detail::message_of(failure) : "", 0);
+  channel_->note_failure(0);
   if (failure) std::rethrow_exception(failure);
   throw PeerError("rank 0 threw in on_main(): " + cause, {0});
 }
@@ -218,6 +219,10 @@ Scope World::long_section(const std::string& name) const {
 
 void World::join(const CallSite& site) const {
   channel_->join(site);
+}
+
+Seconds World::waited() const {
+  return channel_->waited();
 }
 
 void World::request_stop() const {

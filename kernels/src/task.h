@@ -75,6 +75,7 @@ LOCKSTEP_INLINE Operands<Weight, Grad> operands_of(const Task& task, double mult
 template <class Fn>
 LOCKSTEP_INLINE void with_blending(const Task& task, const Blend& how, const Fn& fn) {
   if (how.skip != nullptr && *how.skip != 0) return;
+  if (how.only_if != nullptr && *how.only_if == 0) return;
   const void* kept = how.overwrite != nullptr && *how.overwrite != 0 ? nullptr : task.first;
   with_types(task.grad_type, task.onto_type != task.grad_type, [&](auto from, auto onto) {
     with_type(task.weight_type, [&](auto to) {

@@ -5,6 +5,7 @@
 #include <lockstep/plugin/saved.h>
 
 #include <algorithm>
+#include <thread>
 
 #include "plugin_impl.h"
 #include "state_transfer.h"
@@ -13,6 +14,9 @@ namespace lockstep::detail {
 namespace {
 
 namespace fs = std::filesystem;
+
+/// Tells all ranks that a checkpoint is not in its root's history.
+constexpr const char* kAbandoned = "abandoned";
 
 fs::path newest(const fs::path& path) {
   const auto found = list_saved(path);
@@ -23,8 +27,20 @@ fs::path newest(const fs::path& path) {
   return found.front();
 }
 
-std::string state_prefix(const std::string& name) {
-  return "state/" + name + "/";
+/// A read may fail, or go wrong, for a moment. So only the last of a few tries counts.
+StateDict read_patiently(const fs::path& one) {
+  using namespace std::chrono_literals;
+  for (const auto pause : {250ms, 1500ms}) {
+    try {
+      return read_checkpoint(one).state;
+    } catch (const DamageError&) {
+      std::this_thread::sleep_for(50ms);
+      break;
+    } catch (const CheckpointError&) {
+      std::this_thread::sleep_for(pause);
+    }
+  }
+  return read_checkpoint(one).state;
 }
 
 Checkpointer& checkpointer_of(const Plugin& plugin) {
@@ -40,37 +56,37 @@ HookHandle Checkpointer::add(Added added) {
   added_.for_each([&](const Added& known) {
     require(known.name != name, "state '", name, "' was already added; choose another name");
   });
+  if (added.plugin == nullptr) {
+    require(added.hooks.save && added.hooks.load, "state '", name,
+            "' needs both a save and a load hook");
+  } else {
+    require(
+        std::ranges::count(checkpointer_of(*added.plugin).family(), &plugin_, &Member::plugin) == 0,
+        "plugin '", name,
+        "' is this one, or already saves it; add one plugin to the other, and call save() and "
+        "resume() on that one");
+  }
+  if (plugin_.rescuer.enabled()) Rescuer::require_possible(added);
   return added_.add(std::move(added));
 }
 
-HookHandle Checkpointer::add_state(const std::string& name, StateHooks hooks, WeightsCheck check) {
-  require(hooks.save && hooks.load, "state '", name, "' needs both a save and a load hook");
-  return add({name, std::move(hooks), std::move(check)});
-}
-
-HookHandle Checkpointer::add_plugin(const std::string& name, Plugin& other) {
-  require(std::ranges::count(checkpointer_of(other).family(), &plugin_) == 0, "plugin '", name,
-          "' is this one, or already saves it; add one plugin to the other, and call save() and "
-          "resume() on that one");
-  return add({.name = name, .plugin = &other});
-}
-
-std::vector<PluginAccess::Impl*> Checkpointer::family() const {
-  std::vector all{&plugin_};
+std::vector<Checkpointer::Member> Checkpointer::family(const std::string& prefix) const {
+  std::vector<Member> all{{&plugin_, prefix}};
   added_.for_each([&](const Added& added) {
     if (added.plugin == nullptr) return;
-    std::ranges::copy(checkpointer_of(*added.plugin).family(), std::back_inserter(all));
+    std::ranges::copy(checkpointer_of(*added.plugin).family(prefix + added.prefix()),
+                      std::back_inserter(all));
   });
   return all;
 }
 
 std::vector<Scope> Checkpointer::rest(const std::string& call, const CallSite& site) {
   std::vector<Scope> scopes;
-  for (auto* plugin : family()) scopes.push_back(plugin->rest(call, site));
+  for (const Member& member : family()) scopes.push_back(member.plugin->rest(call, site));
+  plugin_.saver.wait(site);
   return scopes;
 }
 
-/// Runs `work`, as slow work, on each rank that `takes_part`. All ranks get the first failure.
 Checkpointer::Problem Checkpointer::attempt(const std::string& what, bool takes_part,
                                             const std::function<void()>& work,
                                             const CallSite& site) {
@@ -84,26 +100,6 @@ Checkpointer::Problem Checkpointer::attempt(const std::string& what, bool takes_
                        host.failure() ? Problem(message_of(host.failure())) : std::nullopt, site);
 }
 
-StateDict Checkpointer::collect(HostCode& host) {
-  StateDict state;
-  host.run([&] {
-    const at::Tensor schedules = plugin_.replicas->schedules({});
-    state =
-        plugin_.engine.state(*plugin_.replicas, plugin_.step.progress(), plugin_.world.is_main());
-    state.tensors["ddp/schedules"] = schedules;
-  });
-  added_.for_each([&](const Added& added) {
-    host.run([&] {
-      insert_under(
-          state, state_prefix(added.name),
-          added.plugin ? checkpointer_of(*added.plugin).collect(host) : added.hooks.save());
-    });
-    // Tells state that is empty from state that was not saved.
-    state.values["states/" + added.name] = "";
-  });
-  return state;
-}
-
 void Checkpointer::check(const StateDict& stored, HostCode& host) {
   const StateDict state = plugin_.engine.with_present_names(stored);
   plugin_.engine.check_state(state, plugin_.steps());
@@ -112,7 +108,7 @@ void Checkpointer::check(const StateDict& stored, HostCode& host) {
       throw CheckpointError("it has no state '" + added.name +
                             "'; to start that afresh, add it after loading");
     }
-    const StateDict part = with_prefix(state, state_prefix(added.name));
+    const StateDict part = with_prefix(state, added.prefix());
     if (added.plugin) checkpointer_of(*added.plugin).check(part, host);
     if (added.hooks.check) host.run([&] { added.hooks.check(part); });
     if (added.check_weights) added.check_weights(part, with_prefix(state, "model/"));
@@ -131,7 +127,7 @@ void Checkpointer::restore(const StateDict& stored, HostCode& host) {
   plugin_.hooks.share_options();
   auto unclaimed = with_prefix(state, "states/").values;
   added_.for_each([&](const Added& added) {
-    const StateDict part = with_prefix(state, state_prefix(added.name));
+    const StateDict part = with_prefix(state, added.prefix());
     host.run([&] {
       added.plugin ? checkpointer_of(*added.plugin).restore(part, host) : added.hooks.load(part);
     });
@@ -146,24 +142,33 @@ void Checkpointer::restore(const StateDict& stored, HostCode& host) {
   }
 }
 
-/// Returns why the checkpoint cannot be used, if it cannot, and has then changed nothing.
+/// Returns how the checkpoint is damaged, if it is. Unless a load hook throws, a failure changes
+/// nothing.
 Checkpointer::Problem Checkpointer::try_load(const Path& one, const CallSite& site) {
   const World& world = plugin_.world;
   HostCode& host = plugin_.step.host_code();
   StateDict state;
-  auto problem = attempt(
-      "reading a checkpoint", world.is_main(), [&] { state = read_checkpoint(one).state; }, site);
-  if (problem) return problem;
+  Problem damage;
+  const auto read = [&] {
+    try {
+      state = read_patiently(one);
+      if (is_abandoned(one)) state.values[kAbandoned] = "";
+    } catch (const DamageError& error) {
+      damage = error.what();
+    }
+  };
+  throw_if(attempt("reading a checkpoint", world.is_main(), read, site));
+  if (auto found = first_problem(world, "reading a checkpoint", damage, site)) return found;
   broadcast_state(world, state, site);
   const StateDict random = with_prefix(state, "random/");
-  problem = attempt(
+  auto problem = attempt(
       "checking a checkpoint", true,
       [&] {
         check(state, host);
         load_random_state(world, random, true);
       },
       site);
-  if (problem) return one.string() + " cannot be loaded: " + *problem;
+  if (problem) throw CheckpointError(one.string() + " cannot be loaded: " + *problem);
   problem = attempt(
       "loading a checkpoint", true,
       [&] {
@@ -171,37 +176,10 @@ Checkpointer::Problem Checkpointer::try_load(const Path& one, const CallSite& si
         load_random_state(world, random, false);
       },
       site);
+  plugin_.saver.go_on_from(state.values.contains(kAbandoned) ? -1 : plugin_.steps());
   if (!problem) return std::nullopt;
   throw CheckpointError(one.string() +
                         " was loaded only in part, so load it again before training: " + *problem);
-}
-
-fs::path Checkpointer::save(const Path& root, const SaveOptions& options, const CallSite& site) {
-  const World& world = plugin_.world;
-  require(options.keep_last >= 0, "keep_last is ", options.keep_last,
-          "; it must be 0 (all) or more");
-  const auto at_rest = rest("save()", site);
-  for (auto* plugin : family()) {
-    const auto early = first_problem(world, "save()", plugin->step.why_unfinished("save()"), site);
-    require(!early, early.value_or(""));
-    plugin->replicas->compare("save()", plugin->steps(), site);
-  }
-
-  StateDict state;
-  throw_if(attempt(
-      "collecting a checkpoint", true, [&] { state = collect(plugin_.step.host_code()); }, site));
-  insert_under(state, "random/", gather_random_state(world, site));
-  Path path;
-  throw_if(attempt(
-      "writing a checkpoint", world.is_main(),
-      [&] {
-        // A fault while the device was being read may have left garbage in the copies.
-        check_world(world);
-        path = write_checkpoint(root, plugin_.steps(), state,
-                                {.keep_last = options.keep_last, .metric = options.metric});
-      },
-      site));
-  return world.broadcast(path.string(), 0, site);
 }
 
 void Checkpointer::load(const Path& path, const CallSite& site) {

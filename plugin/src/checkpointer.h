@@ -13,21 +13,37 @@ struct PluginAccess {
   static Impl& impl(const Plugin& plugin) { return plugin.impl(); }
 };
 
-/// Saves and loads a plugin and the state that was added to it. Rank 0 alone touches files, whose
-/// format is in src/storage. The calls that take a site are collective, and mean what Plugin's do.
+/// What a plugin's checkpoints hold, and how they are loaded. The Saver and the Rescuer write them.
+/// The calls that take a site are collective, and mean what Plugin's do. In those, rank 0 alone
+/// touches files, whose format is in src/storage.
 class Checkpointer {
  public:
   using Path = std::filesystem::path;
+  using Problem = std::optional<std::string>;
+
+  /// Either hooks or another plugin.
+  struct Added {
+    std::string name;
+    StateHooks hooks{};
+    /// Like StateHooks::check, for state that must fit the checkpoint's own weights.
+    std::function<void(const StateDict& state, const StateDict& weights)> check_weights{};
+    Plugin* plugin = nullptr;
+
+    std::string prefix() const { return "state/" + name + "/"; }
+  };
+  /// A plugin, and what its names start with in a checkpoint.
+  struct Member {
+    PluginAccess::Impl* plugin;
+    std::string prefix;
+  };
 
   explicit Checkpointer(PluginAccess::Impl& plugin) : plugin_(plugin) {}
 
-  /// Like StateHooks::check, for state that must fit the checkpoint's own weights.
-  using WeightsCheck = std::function<void(const StateDict& state, const StateDict& weights)>;
+  HookHandle add(Added added);
+  const HookList<Added>& added() const { return added_; }
+  /// This plugin, and all that are part of its checkpoints.
+  std::vector<Member> family(const std::string& prefix = "") const;
 
-  HookHandle add_state(const std::string& name, StateHooks hooks, WeightsCheck check = {});
-  HookHandle add_plugin(const std::string& name, Plugin& other);
-
-  Path save(const Path& root, const SaveOptions& options, const CallSite& site);
   void load(const Path& path, const CallSite& site);
   std::optional<Path> resume(const Path& root, const CallSite& site);
   StateDict weights(const CallSite& site);
@@ -35,32 +51,21 @@ class Checkpointer {
   LoadReport load_weights(const Path& path, const LoadOptions& options, const CallSite& site);
   /// For a call that reads the weights, which is collective only with sharded masters.
   void before_reading(const CallSite& site);
-
   /// How often weights were loaded.
   std::int64_t loads() const { return loads_; }
 
- private:
-  /// Either hooks or another plugin.
-  struct Added {
-    std::string name;
-    StateHooks hooks{};
-    WeightsCheck check_weights{};
-    Plugin* plugin = nullptr;
-  };
-  using Problem = std::optional<std::string>;
-
+  /// Brings the family to rest, and waits for any background save.
+  std::vector<Scope> rest(const std::string& call, const CallSite& site);
+  /// Runs `work`, as slow work, on each rank that `takes_part`. All ranks get the first failure.
+  Problem attempt(const std::string& what, bool takes_part, const std::function<void()>& work,
+                  const CallSite& site);
   static void throw_if(const Problem& problem) {
     if (problem) throw CheckpointError(*problem);
   }
-  HookHandle add(Added added);
-  /// This plugin, and all that are part of its checkpoints.
-  std::vector<PluginAccess::Impl*> family() const;
-  std::vector<Scope> rest(const std::string& call, const CallSite& site);
-  Problem attempt(const std::string& what, bool takes_part, const std::function<void()>& work,
-                  const CallSite& site);
+
+ private:
   Problem try_load(const Path& one, const CallSite& site);
   StateDict read_weights(const Path& path) const;
-  StateDict collect(HostCode& host);
   void check(const StateDict& stored, HostCode& host);
   void restore(const StateDict& stored, HostCode& host);
 

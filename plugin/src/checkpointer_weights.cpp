@@ -85,13 +85,14 @@ void Checkpointer::before_reading(const CallSite& site) {
             "on all ranks, or take the average's own weights()");
   } else {
     plugin_.deliver();
+    plugin_.step.has_final_gradients();
     plugin_.hooks.share_options();
   }
 }
 
 StateDict Checkpointer::weights(const CallSite& site) {
   before_reading(site);
-  StateDict state = plugin_.engine.weights(*plugin_.replicas, true);
+  StateDict state = plugin_.engine.weights(*plugin_.replicas);
   check_world(plugin_.world);
   return state;
 }
@@ -133,6 +134,7 @@ LoadReport Checkpointer::load_weights(const Path& path, const LoadOptions& optio
       c10::str("load_weights(", options.partial ? "partial" : "",
                options.skip.empty() ? "" : " without ", c10::Join(", ", options.skip), ")");
   const Scope at_rest = plugin_.rest(call, site);
+  plugin_.saver.wait(site);
   StateDict state;
   throw_if(attempt(
       "load_weights()", plugin_.world.is_main(), [&] { state = read_weights(path); }, site));

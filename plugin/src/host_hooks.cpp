@@ -8,6 +8,7 @@ void HostHooks::describe(Occasion occasion, Report& report) {
   share_options();
   report.standing.gradient_hooks = !on_gradients.empty();
   if (occasion != Occasion::step) return;
+  for (StepHooks* observer : observers) observer->describe(occasion, report);
   require(!swaps_.active(),
           "step() was called inside swap_in(), whose end would undo the update; end that scope "
           "first");
@@ -22,7 +23,12 @@ void HostHooks::describe(Occasion occasion, Report& report) {
   }
 }
 
+void HostHooks::begin_backward() {
+  for (StepHooks* observer : observers) observer->begin_backward();
+}
+
 void HostHooks::begin_step(HostCode& host) {
+  for (StepHooks* observer : observers) observer->begin_step(host);
   run(host, before_step);
 }
 
@@ -32,6 +38,7 @@ void HostHooks::gradients_final(HostCode& host) {
 
 void HostHooks::result_known(HostCode& host, const StepResult& result) {
   run(host, result.overflowed() ? on_overflow : on_update, result);
+  for (StepHooks* observer : observers) observer->result_known(host, result);
 }
 
 void HostHooks::end_step(HostCode& host, const StepResult& result) {
@@ -39,6 +46,15 @@ void HostHooks::end_step(HostCode& host, const StepResult& result) {
   // A joined rank has taken the others' options.
   host.run([&] { share_options(); });
   run(host, on_step, result);
+  for (StepHooks* observer : observers) observer->end_step(host, result);
+}
+
+void HostHooks::recover(Peers& peers, bool failed) {
+  for (StepHooks* observer : observers) observer->recover(peers, failed);
+}
+
+void HostHooks::tell_news(const CallSite& site) {
+  for (StepHooks* observer : observers) observer->tell_news(site);
 }
 
 bool HostHooks::has_prompt_hook() const {

@@ -23,10 +23,13 @@ class HostHooks final : public StepHooks {
   HostHooks(const WeightSwaps& swaps, bool deferred) : swaps_(swaps), deferred_(deferred) {}
 
   void describe(Occasion occasion, Report& report) override;
+  void begin_backward() override;
   void begin_step(HostCode& host) override;
   void gradients_final(HostCode& host) override;
   void result_known(HostCode& host, const StepResult& result) override;
   void end_step(HostCode& host, const StepResult& result) override;
+  void recover(Peers& peers, bool failed) override;
+  void tell_news(const CallSite& site) override;
 
   /// Makes the real optimizers' options and the stand-in's agree.
   void share_options() const {
@@ -40,7 +43,8 @@ class HostHooks final : public StepHooks {
   void require_shared_start(const HookHandle& owner, std::string name,
                             std::function<std::string()> value);
 
-  /// The Plugin's own.
+  /// The Plugin's own. The observers see a step begin before the host's hooks, and the rest after.
+  std::vector<StepHooks*> observers;
   StandIn* stand_in = nullptr;
   HookList<std::function<void()>> before_forward;
   HookList<std::function<void()>> after_forward;

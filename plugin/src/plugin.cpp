@@ -51,7 +51,9 @@ Plugin::Impl::Impl(const World& of_world, const Models& models, const Optimizers
       config(amp_options(world, options), parameters, sharded),
       work(parameters, step_options(config, world, options)),
       replicas(detail::Replicas::attach(world, work, options.distributed,
-                                        settings_of(config, sharded), site)) {}
+                                        settings_of(config, sharded), site)) {
+  hooks.observers = {&rates, &saver, &rescuer};
+}
 
 Plugin::Plugin(const World& world, const ModelRef& model, torch::optim::Optimizer& optimizer,
                const PluginOptions& options, const CallSite& site)
@@ -81,6 +83,7 @@ Plugin::PrecisionScope::PrecisionScope(Plugin& plugin)
   // What is written inside swap_in() does not last.
   watched_ = !self.swaps.active();
   watched_ ? self.step.begin_forward() : self.step.take_replacements(false);
+  if (watched_) self.rescuer.begin_forward();
   autocast_.emplace(self.parameters.device().type(), self.config.autocast, self.config.is_o2());
 }
 
@@ -97,6 +100,7 @@ at::Tensor Plugin::cast_input(const at::Tensor& input) const {
 
 void Plugin::initialize(const std::function<void()>& work, const CallSite& site) {
   const Scope at_rest = impl().rest("initialize()", site);
+  impl().rescuer.forget();
   impl().replicas->initialize([&] { forward(work); }, site);
   impl().step.accept_buffers();
 }
@@ -179,6 +183,7 @@ void Plugin::join(const CallSite& site) {
   const Scope trained = self.swaps.suspend();
   self.world.join(site);
   self.step.rest("the end of join()", site);
+  self.saver.wait(site);
   self.replicas->compare("the end of join()", self.steps(), site);
 }
 
@@ -232,7 +237,15 @@ at::Tensor Plugin::grad_norms() {
 
 std::filesystem::path Plugin::save(const std::filesystem::path& root, const SaveOptions& options,
                                    const CallSite& site) {
-  return impl().checkpointer.save(root, options, site);
+  return impl().saver.save(root, options, site);
+}
+
+void Plugin::wait_for_save(const CallSite& site) {
+  impl().saver.wait(site);
+}
+
+void Plugin::rescue_to(const std::filesystem::path& root, const CallSite& site) {
+  impl().rescuer.enable(root, site);
 }
 
 void Plugin::load(const std::filesystem::path& path, const CallSite& site) {
@@ -272,6 +285,8 @@ void Plugin::detach(const CallSite& site) {
                       !self.hooks.after_forward.running(),
                   "detach() was called from a hook; call it between steps");
   const Scope at_rest = self.rest("detach()", site);
+  self.saver.wait(site);
+  self.rescuer.forget();
   self.replicas->compare("detach()", self.steps(), site);
   self.step.abandon();
   self.engine.detach(*self.replicas);

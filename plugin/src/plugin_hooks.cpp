@@ -71,11 +71,11 @@ HookHandle Plugin::on_step(std::function<void(const StepResult&)> hook) {
 }
 
 HookHandle Plugin::add_state(const std::string& name, StateHooks hooks) {
-  return impl().checkpointer.add_state(name, std::move(hooks));
+  return impl().checkpointer.add({name, std::move(hooks)});
 }
 
 HookHandle Plugin::add_plugin(Plugin& other, const std::string& name) {
-  return impl().checkpointer.add_plugin(name, other);
+  return impl().checkpointer.add({.name = name, .plugin = &other});
 }
 
 HookHandle Plugin::add_scheduler(torch::optim::LRScheduler& scheduler, const std::string& name) {
@@ -88,7 +88,8 @@ HookHandle Plugin::add_scheduler(torch::optim::LRScheduler& scheduler, const std
            },
        .check = stored_count,
        .load =
-           [&](const StateDict& stored) { SchedulerCount::of(scheduler) = stored_count(stored); }});
+           [&](const StateDict& stored) { SchedulerCount::of(scheduler) = stored_count(stored); },
+       .rescue = Rescue::live});
   // The one handle that the host gets must switch both off.
   on_update(
       [&scheduler, state, &rates = impl().rates](const StepResult&) {
@@ -120,7 +121,8 @@ HookHandle Plugin::add_sampler(const samplers::DistributedSampler& sampler,
              return StateDict{.values = {{"position", copy->state()}}};
            },
        .check = [copy](const StateDict& stored) { copy->check_state(stored_position(stored)); },
-       .load = [copy](const StateDict& stored) { copy->load_state(stored_position(stored)); }});
+       .load = [copy](const StateDict& stored) { copy->load_state(stored_position(stored)); },
+       .rescue = Rescue::position});
   std::istringstream words(samplers::describe_order(options));
   for (std::string key, value; std::getline(words >> std::ws, key, '=') >> value;) {
     impl().hooks.require_shared(state, c10::str(key, " of sampler '", name, "'"), value);

@@ -6,6 +6,8 @@
 #include "checkpointer.h"
 #include "host_hooks.h"
 #include "rates.h"
+#include "rescuer.h"
+#include "saver.h"
 
 namespace lockstep {
 
@@ -40,6 +42,8 @@ struct Plugin::Impl {
   detail::Rates rates{parameters, hooks};
   detail::Step step{work, *replicas, engine, &hooks};
   detail::Checkpointer checkpointer{*this};
+  detail::Saver saver{*this};
+  detail::Rescuer rescuer{*this};
   /// Lets a scope or a Capture notice that the plugin is gone.
   std::shared_ptr<void> alive = std::make_shared<bool>();
 };

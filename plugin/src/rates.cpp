@@ -3,6 +3,7 @@
 #include <ATen/ops/tensor.h>
 
 #include <cmath>
+#include <cstring>
 #include <limits>
 
 namespace lockstep::detail {
@@ -64,14 +65,19 @@ void Rates::apply() {
   for_each_group([&](Group& group, Options& options) {
     const double rate = options.get_lr();
     if (rate != group.written) {
-      group.was_set = group.was_set || !std::isnan(group.written);
+      const double highest = group.ceiling > 0 ? group.ceiling : group.base;
+      if (!std::isnan(group.written)) group.ceiling = std::max(highest, rate);
       group.base = base_of(rate, group.factor);
     }
     group.written = factor == group.factor ? rate : group.base * factor;
+    if (group.ceiling > 0) {
+      group.written =
+          std::min(group.written, std::max(rate, group.ceiling * std::max(factor, 1.0)));
+    }
     group.factor = factor;
     options.set_lr(group.written);
     // A joined rank learns only the rates that result, and must come to the same bits.
-    if (group.was_set && factor > 0) group.base = group.written / factor;
+    if (group.ceiling > 0 && factor > 0) group.base = group.written / factor;
   });
 }
 
@@ -91,13 +97,33 @@ void Rates::without_factors(const std::function<void()>& scheduler) {
   scheduler();
 }
 
+/// The rates that a sound rank has given this one would otherwise count as set by the host.
+void Rates::recover(Peers& peers, bool failed) {
+  product();
+  std::vector<double*> numbers;
+  for (const auto& [owner, factor] : factors_) numbers.push_back(factor.get());
+  for (auto& groups : groups_) {
+    for (Group& one : groups)
+      numbers.insert(numbers.end(), {&one.base, &one.written, &one.factor, &one.ceiling});
+  }
+  std::string own;
+  for (const double* number : numbers)
+    own.append(reinterpret_cast<const char*>(number), sizeof(double));
+  for (const std::string& sound : peers.gather(failed ? "" : own, {})) {
+    if (sound.size() != own.size()) continue;
+    for (std::size_t k = 0; k < numbers.size(); ++k)
+      std::memcpy(numbers[k], &sound[k * sizeof(double)], sizeof(double));
+    return;
+  }
+}
+
 StateDict Rates::save() const {
   StateDict state;
   for (std::size_t o = 0; o < groups_.size(); ++o) {
     std::vector<double> bases, last;
     for (const Group& group : groups_[o]) {
       bases.push_back(group.base);
-      last.insert(last.end(), {group.written, group.factor, group.was_set ? 1.0 : 0.0});
+      last.insert(last.end(), {group.written, group.factor, group.ceiling});
     }
     state.tensors[std::to_string(o)] = at::tensor(bases, c10::kDouble);
     state.tensors[c10::str(o, "/last")] = at::tensor(last, c10::kDouble);
@@ -123,7 +149,7 @@ void Rates::load(const StateDict& stored) {
     for (std::size_t g = 0; g < std::min(bases.size(), real.size()); ++g) {
       // The first release stored only the bases.
       groups_[o].push_back(3 * g + 2 < last.size()
-                               ? Group{bases[g], last[3 * g], last[3 * g + 1], last[3 * g + 2] != 0}
+                               ? Group{bases[g], last[3 * g], last[3 * g + 1], last[3 * g + 2]}
                                : Group{bases[g], real[g].options().get_lr(), kUnknown});
     }
   }

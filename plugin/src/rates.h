@@ -6,7 +6,7 @@ namespace lockstep::detail {
 
 /// The learning rates under LrSchedules: each is a base times all of their factors. A rate that is
 /// not the one last written here was set by the host or a scheduler, and gives the base anew.
-class Rates {
+class Rates final : public StepHooks {
  public:
   Rates(const Parameters& parameters, const HostHooks& hooks)
       : parameters_(parameters), hooks_(hooks) {}
@@ -17,6 +17,8 @@ class Rates {
   void apply();
   /// Shows `scheduler` the bases, and takes what it leaves for the new ones.
   void without_factors(const std::function<void()>& scheduler);
+
+  void recover(Peers& peers, bool failed) override;
 
   StateDict save() const;
   /// Throws CheckpointError.
@@ -30,8 +32,9 @@ class Rates {
     double written;
     /// What `written` was made with.
     double factor;
-    /// The rate was once set from outside.
-    bool was_set = false;
+    /// Once the rate was set from outside: the highest base so far, or rate that was set. A rate
+    /// from the end of a warm-up, set at its start, would otherwise climb a thousandfold.
+    double ceiling = 0;
   };
 
   double product();

@@ -68,12 +68,19 @@ void broadcast_state(const World& world, StateDict& state, const CallSite& site)
   broadcast_tensors(world, tensors, 0);
 }
 
-StateDict gather_random_state(const World& world, const CallSite& site) {
+StateDict own_random_state(const World& world) {
   StateDict state;
   for (auto& [kind, generator] : generators_of(world)) {
-    std::unique_lock lock(generator.mutex());
-    const at::Tensor own = generator.get_state();
-    lock.unlock();
+    const std::lock_guard lock(generator.mutex());
+    state.tensors[std::to_string(world.rank()) + kind] = generator.get_state();
+  }
+  return state;
+}
+
+StateDict gather_random_state(const World& world, const CallSite& site) {
+  StateDict state;
+  for (const auto& [name, own] : own_random_state(world).tensors) {
+    const std::string kind = name.substr(name.find('/'));
     const auto all = world.all_gather(own, site);
     for (std::size_t r = 0; r < all.size(); ++r) state.tensors[std::to_string(r) + kind] = all[r];
   }

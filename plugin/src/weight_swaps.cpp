@@ -1,6 +1,7 @@
 #include "weight_swaps.h"
 
 #include <lockstep/core/detail/any_layout.h>
+#include <lockstep/core/detail/tensors.h>
 
 namespace lockstep::detail {
 
@@ -48,12 +49,22 @@ void WeightSwaps::write_buffers(const Buffers& values, bool any_shape) const {
   }
 }
 
+void WeightSwaps::write(const at::Tensor& parameter, const at::Tensor& value) {
+  // A frozen weight with a new version would count as one that the host writes to.
+  const auto index = parameters_.index_of(parameter);
+  const bool trained = index && parameters_[*index].is_trained();
+  stamps_ -= stamp_of(parameter);
+  (trained ? parameter.detach() : parameter.variable_data()).copy_(value);
+  stamps_ += stamp_of(parameter);
+}
+
 void WeightSwaps::take_out() {
   if (!trained_) return;
   const Swap trained = *std::exchange(trained_, std::nullopt);
   swaps_.back().computed = read_buffers();
   for (auto pair = trained.values.rbegin(); pair != trained.values.rend(); ++pair) {
-    pair->first.copy_(pair->second);
+    // The host may have given it data of another shape meanwhile.
+    if (pair->first.sizes() == pair->second.sizes()) write(pair->first, pair->second);
   }
   write_buffers(trained.buffers, true);
 }
@@ -65,12 +76,8 @@ void WeightSwaps::put_in() {
     for (const auto& [parameter, value] : swap.values) {
       // A load may have taken it back to a shape for which there is no such value.
       if (parameter.sizes() != value.sizes()) continue;
-      // A frozen weight with a new version would count as one that the host writes to.
-      const auto index = parameters_.index_of(parameter);
-      const at::Tensor own = index && parameters_[*index].is_trained() ? parameter.detach()
-                                                                       : parameter.variable_data();
-      trained.values.emplace_back(own, own.clone());
-      own.copy_(value);
+      trained.values.emplace_back(parameter, parameter.detach().clone());
+      write(parameter, value);
     }
     write_buffers(swap.buffers, false);
     write_buffers(swap.computed, true);

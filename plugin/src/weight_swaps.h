@@ -32,6 +32,8 @@ class WeightSwaps {
   /// While suspended. What was computed inside the swaps is of other weights than those now loaded.
   void forget_buffers();
 
+  /// What the swaps themselves have added to the sum of the parameters' stamps.
+  std::uint64_t stamps() const { return stamps_; }
   bool active() const { return !swaps_.empty() && suspended_ == 0; }
 
  private:
@@ -45,12 +47,14 @@ class WeightSwaps {
   Scope undo(std::function<void()> change);
   Buffers read_buffers() const;
   void write_buffers(const Buffers& values, bool any_shape) const;
+  void write(const at::Tensor& parameter, const at::Tensor& value);
   void take_out();
   void put_in();
 
   const Parameters& parameters_;
   std::list<Swap> swaps_;
   int suspended_ = 0;
+  std::uint64_t stamps_ = 0;
   /// Set while the swaps are in the models.
   std::optional<Swap> trained_;
   std::shared_ptr<void> alive_ = std::make_shared<bool>();

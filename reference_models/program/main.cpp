@@ -1,6 +1,8 @@
 #include <lockstep/ddp/launch.h>
 #include <torch/cuda.h>
 
+#include <csignal>
+
 #include "config_file.h"
 #include "saved_model.h"
 #include "synthesis.h"
@@ -215,6 +217,8 @@ int run_command(int argc, const char* const* argv, Console& console) {
 
 int main(int argc, char** argv) {
   using namespace lockstep::vocoder;
+  // A reader that has gone, as `tee` does on Ctrl-C, is no reason to end.
+  std::signal(SIGPIPE, SIG_IGN);
   Console console;
   try {
     return run_command(argc, argv, console);

@@ -21,6 +21,11 @@ std::vector<std::pair<const char*, Piece>> pieces() {
           {"slogdet", [](T w, T) { return std::get<1>(at::slogdet(w)); }},
           {"logdet", [](T w, T) { return at::logdet(w); }},
           {"matrix_exp", [](T w, T) { return at::matrix_exp(w / 4); }},
+          {"addr", [](T w, T u) { return at::addr(u.outer(u), w[0], u); }},
+          {"complex",
+           [](T w, T) {
+             return at::view_as_complex(w.view({-1, 2})).exp().abs();
+           }},
           {"lerp", [](T w, T u) { return at::lerp(u, w[0], 0.5); }},
           {"cross",
            [](T w, T u) {

@@ -51,6 +51,48 @@ TEST_F(OneMachine, S11ARestartGoesOnFromTheCheckpoint) {
   expect_oracle_losses("run", step_range(7, 12, step_range(1, 8)));
 }
 
+TEST_F(OneMachine, BlameFollowsTheCauseAndWaitsForIt) {
+  const Transcript result =
+      run("lockstep-run -n 3 --grace 1 test_trainer fault=slow_throw fault_step=2 rescue=1");
+  EXPECT_THAT(result.err, AllOf(HasSubstr("lockstep-run: rank 0 exited with status 1"),
+                                HasSubstr("[rank 0] error: the data is on fire")));
+  EXPECT_NE(text_of("run" + step_folder(2) + "/manifest.json"), "");
+}
+
+TEST_F(OneMachine, ARankThatFreezesAfterItsLastCollectiveIsEnded) {
+  for (const std::string fault : {"freeze_at_end", "freeze_at_exit fault_step=12"}) {
+    const Transcript result =
+        run("rm -rf run; LOCKSTEP_HEARTBEAT_SECONDS=3 lockstep-run -n 2 --grace 1 test_trainer "
+            "fault_rank=1 fault=" +
+                fault,
+            40);
+    EXPECT_EQ(result.status, 1) << fault;
+    EXPECT_THAT(result.err, HasSubstr("lockstep-run: rank 1 did not respond"));
+  }
+}
+
+TEST_F(OneMachine, ARunEndsEvenIfItsTransfersCannotBeAborted) {
+  const Transcript result = run(R"sh(
+    LOCKSTEP_HEARTBEAT_SECONDS=3 lockstep-run -n 2 --grace 1000 test_trainer fault=stuck_abort fault_step=2)sh",
+                                40);
+  EXPECT_EQ(result.status, 1);
+  EXPECT_THAT(result.err, HasSubstr("could not be aborted"));
+}
+
+TEST_F(OneMachine, AClosedOutputCostsNeitherTheSaveNorTheStatus) {
+  succeed("set -o pipefail; lockstep-run -n 2 test_trainer steps=3 then steps=12 | true");
+  expect_oracle_losses("run", step_range(1, 12));
+}
+
+TEST_F(OneMachine, ARestartLosesNoStepWithARescue) {
+  // The survivors hear of it only after the grace.
+  succeed(R"sh(
+    lockstep-run -n 3 test_trainer out=whole
+    lockstep-run -n 3 --max-restarts 1 --grace 1 test_trainer rescue=1 fault=kill_busy fault_step=8)sh");
+  expect_oracle_losses("run", step_range(1, 12));
+  expect_same_checkpoint("whole", "run", 12);
+}
+
 class TwoHosts : public WithTrainer {
  protected:
   void SetUp() override {
@@ -129,6 +171,36 @@ TEST_F(TwoHosts, S11TorchrunRestartsFromTheCheckpoint) {
     torchrun alpha --standalone --nproc-per-node 2 --max-restarts 1 \
       test_trainer save_every=3 fault=kill fault_rank=0 fault_step=8)sh"));
   expect_oracle_losses("run", step_range(7, 12, step_range(1, 8)));
+}
+
+TEST_F(TwoHosts, TorchrunLosesAtMostAStepWithARescue) {
+  if (!std::getenv("LOCKSTEP_PYTHON")) GTEST_SKIP() << "LOCKSTEP_PYTHON is not set";
+  succeed(in_network(R"sh(
+    torchrun alpha --standalone --nproc-per-node 3 --max-restarts 1 \
+      test_trainer rescue=1 fault=kill_busy fault_step=8)sh"));
+  expect_oracle_losses("run", step_range(1, 12));
+}
+
+TEST_F(TwoHosts, Rank0NeedNotOwnOrResolveItsAddress) {
+  succeed(in_network(R"sh(
+    export WORLD_SIZE=2 MASTER_PORT=29500 LOCKSTEP_RENDEZVOUS_SECONDS=20
+    for own in appears-late 10.9.9.9 localhost; do
+      RANK=1 MASTER_ADDR=alpha on beta test_trainer out=$own &
+      RANK=0 MASTER_ADDR=$own on alpha test_trainer out=$own; wait $!
+    done)sh"));
+  for (const char* out : {"appears-late", "10.9.9.9", "localhost"})
+    expect_oracle_losses(out, step_range(1, 12));
+}
+
+TEST_F(TwoHosts, AServiceThatPassesOnOnePortIsEnough) {
+  if (!std::getenv("LOCKSTEP_PYTHON")) GTEST_SKIP() << "LOCKSTEP_PYTHON is not set";
+  succeed(in_network(R"sh(
+    ip -n beta address add 10.9.9.9/32 dev lo
+    on beta "$LOCKSTEP_PYTHON" ')sh" PORT_FORWARD R"sh(' 10.9.9.9 10.1.0.1 29500 2>/dev/null &
+    export WORLD_SIZE=2 MASTER_PORT=29500 MASTER_ADDR=10.9.9.9 LOCKSTEP_RENDEZVOUS_SECONDS=30
+    RANK=1 on beta test_trainer &
+    RANK=0 on alpha test_trainer; wait $!)sh"));
+  expect_oracle_losses("run", step_range(1, 12));
 }
 
 TEST_F(TwoHosts, TorchrunSpansThemAndRestartsBoth) {

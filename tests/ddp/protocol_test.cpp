@@ -9,6 +9,7 @@
 
 #include "net/monitor.h"
 #include "net/ranks.h"
+#include "net/rendezvous.h"
 #include "vote.h"
 
 namespace lockstep::detail {
@@ -118,6 +119,16 @@ TEST(Monitor, RelaysAFaultAndAbortsEveryRank) {
   }
   for (auto& thread : ranks) thread.join();
   EXPECT_EQ(aborts, kRanks);
+}
+
+TEST(Interfaces, NcclGetsTheOneThatReachesRank0UnlessThereIsInfiniBand) {
+  EXPECT_EQ(detail::nccl_interface({}, "127.0.1.1", true), "=lo");
+  EXPECT_EQ(detail::nccl_interface({.network_interface = "eth7"}, "127.0.0.1", true), "=eth7");
+  for (const std::string& address : detail::outward_addresses("")) {
+    const std::string name = detail::nccl_interface({}, address, false);
+    EXPECT_THAT(detail::outward_addresses(name.substr(1)), testing::Contains(address));
+    EXPECT_EQ(detail::nccl_interface({}, address, true), "");
+  }
 }
 
 }  // namespace

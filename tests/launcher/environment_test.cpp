@@ -51,6 +51,26 @@ TEST(Environment, TheInnermostLauncherDecides) {
             "1/2 local 1 at localhost");
 }
 
+TEST(Environment, MpiexecDecidesOverTheSlurmStepOfItsProxy) {
+  const std::string proxy =
+      kSbatch + "SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=4 SLURM_STEP_NODELIST=n[2-5] ";
+  const std::string mpiexec = " PMI_RANK=3 PMI_SIZE=4 MPI_LOCALRANKID=1 ";
+  EXPECT_EQ(place_under(proxy + mpiexec + "MPI_LOCALNRANKS=2"), "3/4 local 1 at n2");
+  EXPECT_EQ(place_under(proxy + mpiexec + "MPI_LOCALNRANKS=4"), "3/4 local 1 at 127.0.0.1");
+  EXPECT_EQ(place_under(mpiexec + "MASTER_ADDR=head"), "3/4 local 1 at head");
+  EXPECT_EQ(place_under(kSrun + "SLURM_STEP_NODELIST=n1 PMI_RANK=6 PMI_SIZE=8"),
+            "6/8 local 2 at n1");
+}
+
+TEST(Environment, LocalhostIsLoopbackWhenAllRanksAreKnownToBeThere) {
+  EXPECT_EQ(
+      place_under("RANK=0 WORLD_SIZE=2 LOCAL_WORLD_SIZE=2 MASTER_ADDR=localhost MASTER_PORT=5"),
+      "0/2 local 0 at 127.0.0.1");
+  EXPECT_EQ(
+      place_under("RANK=0 WORLD_SIZE=4 LOCAL_WORLD_SIZE=2 MASTER_ADDR=localhost MASTER_PORT=5"),
+      "0/4 local 0 at 0.0.0.0");
+}
+
 TEST(Environment, TorchrunsAgentsShareAKeyWhateverTheirRestartCounts) {
   const auto key = [](const std::string& more) {
     return options_under(kTorchrun + more).launcher_store_key;
@@ -125,7 +145,8 @@ TEST(Environment, NamesTheVariableThatIsWrong) {
       {"MASTER_PORT=65536" + kTorchrun, "MASTER_PORT is '65536'"},
       {"LOCAL_RANK=-1" + kTorchrun, "LOCAL_RANK is '-1'"},
       {kMpirun + "OMPI_COMM_WORLD_LOCAL_SIZE=1", "mpirun -x MASTER_ADDR"},
-      {"PMI_RANK=0 PMI_SIZE=4", "RANK=$PMI_RANK"},
+      {"PMI_RANK=0 PMI_SIZE=4", "mpiexec -genv MASTER_ADDR"},
+      {"PMI_ID=0 PMI_PORT=head:5" + kSrun, "without -pmi-port"},
       {"LOCKSTEP_DEVICE=gpu", "cpu, cuda or cuda:N"},
       {"LOCKSTEP_DEVICE=cuda:256", "cpu, cuda or cuda:N"},
       {"LOCKSTEP_STALL_SECONDS=nan", "LOCKSTEP_STALL_SECONDS is 'nan'"},

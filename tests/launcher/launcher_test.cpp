@@ -102,6 +102,24 @@ TEST_F(Launcher, F7ShowsTheCauseFirstEvenWhenItIsSlowest) {
                           "[rank 0] rank 2 is gone"));
 }
 
+TEST_F(Launcher, SparesARankForAsLongAsItAsks) {
+  const Transcript result = run(R"sh(
+    lockstep-run -n 3 --grace 1 bash -c '
+      [ $RANK = 0 ] && exit 1
+      echo "wait $RANK 5" >&$LOCKSTEP_NOTICE_FD; sleep $((RANK == 1 ? 3 : 600)); echo saved')sh",
+                                30);
+  EXPECT_EQ(result.status, 1);
+  EXPECT_EQ(result.out, "saved\n");
+}
+
+TEST_F(Launcher, LetsTheLastRankPauseAndWorkOn) {
+  const Transcript result = run(R"sh(
+    lockstep-run -n 2 --grace 2 bash -c '
+      [ $RANK = 1 ] && exit
+      (sleep 0.5; kill -CONT $$) & sleep 0.2; kill -STOP $$; sleep 3')sh");
+  EXPECT_EQ(result.status, 0) << result.err;
+}
+
 TEST_F(Launcher, EndsAFrozenRank) {
   const Transcript result = run(R"sh(
     lockstep-run -n 2 --grace 1 bash -c '

@@ -144,5 +144,42 @@ RANKS_TEST(Schedules, APlateauIsAgreedAndResumes) {
   EXPECT_LT(rate_of(*plain), initial / 3);
 }
 
+RANKS_TEST(Schedules, AWarmUpNeverLiftsASetRateAboveTheFullOne, .sizes = {1}) {
+  Scheduled run(rank);
+  const double full = run.rate();
+  const hooks::LrSchedule schedule(run.plugin,
+                                   [](std::int64_t n) { return n < 8 ? ramp(n) : 0.5; });
+  run.train();
+  run.rate();
+  run.optimizer->param_groups()[0].options().set_lr(full);
+  run.train(6);
+  EXPECT_EQ(run.rate(), full);
+  run.train();
+  EXPECT_DOUBLE_EQ(run.rate(), full / 2);
+}
+
+RANKS_TEST(Schedules, GoOnAfterOneThrowsOrEnds) {
+  Scheduled run(rank);
+  const double full = run.rate();
+  std::optional<hooks::LrSchedule> warm_up(std::in_place, run.plugin, [&](std::int64_t n) {
+    if (n == 2 && rank.number == 1) throw UsageError("once");
+    return ramp(n);
+  });
+  const hooks::LrSchedule cut(
+      run.plugin, [](std::int64_t n) { return n < 9 ? 1 : 0.25; }, "cut");
+  int errors = 0;
+  while (run.plugin.steps() < 8) {
+    try {
+      run.train();
+    } catch (const Error&) {
+      ASSERT_EQ(++errors, 1);
+    }
+  }
+  EXPECT_EQ(run.rate(), full);
+  warm_up.reset();
+  run.train();
+  EXPECT_EQ(run.rate(), full / 4);
+}
+
 }  // namespace
 }  // namespace lockstep::test

@@ -87,15 +87,31 @@ TEST_F(Resume, IsRefusedWhileTheRunIsStillGoing) {
   EXPECT_THAT(run(train + "--out run --resume").errors, HasSubstr("another run is writing"));
 }
 
+TEST_F(Resume, FailedReportsAndAClosedOutputDoNotEndARun) {
+  fs::create_directories(folder / "run/report.html");
+  put("run/tensorboard", "in the way");
+  const Outcome outcome =
+      Process(folder, "bash -c \"set -o pipefail; " +
+                          command(train + "--steps 4 --out run", "-n 2") + " | true\"")
+          .wait();
+  EXPECT_EQ(outcome.status, 0) << outcome;
+  EXPECT_THAT(outcome.errors,
+              ::testing::AllOf(HasSubstr("without TensorBoard"), HasSubstr("no report")));
+  EXPECT_EQ(list_saved(folder / "run/checkpoints").at(0).filename(), "step-00000004");
+}
+
+/// With sharded state, which goes back to the last periodic save, and without, which is rescued.
+class Kills : public Resume, public ::testing::WithParamInterface<const char*> {};
+INSTANTIATE_TEST_SUITE_P(Resume, Kills,
+                         ::testing::Values("--shard-optimizer --save-every 2", "--save-every 25"));
+
 // LOCKSTEP_SOAK_KILLS=100 makes this the full soak.
-TEST_F(Resume, KillsAtRandomMomentsChangeNothing) {
+TEST_P(Kills, AtRandomMomentsChangeNothing) {
   const char* wanted = std::getenv("LOCKSTEP_SOAK_KILLS");
   const int kills = wanted != nullptr ? std::stoi(wanted) : 3;
   const std::string options =
-      train + c10::str(
-                  "--opt-level O2 --shard-optimizer --save-every 2 --validate-every 7 "
-                  "--sample-every 11 --steps ",
-                  10 * kills + 40);
+      train + c10::str(GetParam(), " --opt-level O2 --validate-every 7 --sample-every 11 --steps ",
+                       10 * kills + 40);
   Stopwatch watch;
   succeed(options + " --out whole", 2);
   const double step_seconds = watch.lap() / (10 * kills + 40);
@@ -131,6 +147,7 @@ TEST_F(Resume, KillsAtRandomMomentsChangeNothing) {
   const Outcome outcome = launcher->wait();
   ASSERT_EQ(outcome.status, 0) << outcome;
   expect_same_as_whole();
+  EXPECT_THAT(contents(folder / "whole/report.html"), HasSubstr("Waiting for other ranks"));
 }
 
 }  // namespace

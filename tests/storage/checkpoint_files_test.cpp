@@ -50,8 +50,8 @@ TEST_F(CheckpointFiles, RoundTripWithWeightsUnderTheirOwnNames) {
   fs::copy(path, folder / "renamed");
   EXPECT_TRUE(is_checkpoint(folder / "renamed"));
 
-  const fs::path wide = write_checkpoint(root, 100'000'000, state_marked(6), {});
   const fs::path narrow = write_checkpoint(root, 99'999'999, state_marked(7), {});
+  const fs::path wide = write_checkpoint(root, 100'000'000, state_marked(6), {});
   EXPECT_THAT(list_checkpoints(root), ElementsAre(wide, narrow, path));
 }
 
@@ -110,6 +110,9 @@ TEST_F(CheckpointFiles, DamagedAndAbandonedOnesDoNotDisplaceGoodOnes) {
   write_checkpoint(folder, 4, state_marked(4), {.keep_last = 2});
   EXPECT_THAT(names(),
               ElementsAre("step-00000003", "step-00000004", "step-00000008", "step-00000009"));
+  EXPECT_THAT(list_checkpoints(folder),
+              ElementsAre(folder / "step-00000004", folder / "step-00000003"));
+  EXPECT_EQ(mark_in(folder / "step-00000009"), 9);
 }
 
 TEST_F(CheckpointFiles, DeletesNothingThatItDidNotMake) {

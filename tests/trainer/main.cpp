@@ -4,6 +4,7 @@
 //
 // Each group is one run, and inherits the settings before it. Into the folder `out` go checkpoints,
 // "log" with a line a step, and "raw.safetensors" with the parameters as the model holds them.
+#include <lockstep/ddp/detail/forwarding_transport.h>
 #include <lockstep/lockstep.h>
 #include <lockstep/plugin/safetensors.h>
 #include <sys/resource.h>
@@ -30,10 +31,10 @@ struct Settings {
   int64_t number(const std::string& key) const { return std::stoll(text.at(key)); }
 
   std::map<std::string, std::string> text = {
-      {"out", "run"},       {"steps", "12"}, {"save_every", "0"}, {"level", "O0"},
-      {"half", "bf16"},     {"width", "7"},  {"noisy", "0"},      {"shard", "0"},
-      {"load", ""},         {"fault", ""},   {"fault_rank", "0"}, {"fault_step", "0"},
-      {"fault_starts", "1"}};
+      {"out", "run"},        {"steps", "12"}, {"save_every", "0"}, {"level", "O0"},
+      {"half", "bf16"},      {"width", "7"},  {"noisy", "0"},      {"shard", "0"},
+      {"load", ""},          {"fault", ""},   {"fault_rank", "0"}, {"fault_step", "0"},
+      {"fault_starts", "1"}, {"rescue", "0"}};
 };
 
 struct Examples : torch::data::datasets::Dataset<Examples, at::Tensor> {
@@ -65,13 +66,39 @@ void kill_while_saving(const std::filesystem::path& out) {
   }).detach();
 }
 
+/// As when NCCL's abort never returns, and the host waits for its device.
+struct Stuck : lockstep::detail::ForwardingTransport {
+  explicit Stuck(std::shared_ptr<Transport> inner) { wrap(std::move(inner)); }
+  void abort() override { std::this_thread::sleep_for(std::chrono::hours(1)); }
+};
+
 void inject_fault(const Settings& settings, lockstep::Plugin& plugin) {
-  if (plugin.world().rank() != settings.number("fault_rank") ||
-      plugin.steps() != settings.number("fault_step") ||
+  if (plugin.steps() != settings.number("fault_step") ||
       restart_count() >= settings.number("fault_starts")) {
     return;
   }
   const std::string& fault = settings.text.at("fault");
+  const auto& world = plugin.world();
+  const bool chosen = world.rank() == settings.number("fault_rank");
+  const auto pause = [](int seconds) {
+    std::this_thread::sleep_for(std::chrono::seconds(seconds));
+  };
+  if (fault == "slow_throw") {
+    // The culprit takes longer to unwind than the launcher's grace.
+    const lockstep::Scope unwinding([&] { pause(chosen ? 3 : 0); });
+    world.on_main([] { throw std::runtime_error("the data is on fire"); });
+  }
+  if (fault == "stuck_abort" || fault == "kill_busy") {
+    if (fault == "stuck_abort") {
+      lockstep::detail::wrap_transport(world,
+                                       [](auto inner) { return std::make_shared<Stuck>(inner); });
+    }
+    world.barrier();
+    if (chosen) std::raise(SIGKILL);
+    pause(fault == "stuck_abort" ? 3600 : 4);
+  }
+  if (!chosen) return;
+  if (fault == "freeze_at_exit") std::atexit([] { std::raise(SIGSTOP); });
   if (fault == "kill") std::raise(SIGKILL);
   if (fault == "freeze") std::raise(SIGSTOP);
   if (fault == "terminate") std::raise(SIGTERM);
@@ -123,6 +150,7 @@ void train(const lockstep::World& world, const Settings& settings) {
   plugin.add_scheduler(learner.schedule);
   plugin.add_sampler(sampler);
   restore(settings, plugin);
+  if (settings.number("rescue") != 0) plugin.rescue_to(out);
 
   const auto done = [&] {
     return plugin.steps() >= settings.number("steps") || plugin.stop_requested();
@@ -155,6 +183,10 @@ void train(const lockstep::World& world, const Settings& settings) {
   std::cout << "rank " + std::to_string(world.rank()) + " of " + std::to_string(world.size()) +
                    " ended at step " + std::to_string(plugin.steps()) + "\n"
             << std::flush;
+  if (settings.text.at("fault") == "freeze_at_end" &&
+      world.rank() == settings.number("fault_rank")) {
+    std::raise(SIGSTOP);
+  }
 }
 
 /// With TRAINER_USES_MPI set, it is an MPI program, whose ranks count from the other end.

@@ -277,5 +277,28 @@ RANKS_TEST(Buffers, ThatAScriptAssignsAreRepairedAndRestored, .sizes = {2}) {
   EXPECT_TRUE(script.attr("seen").toTensor().equal(before));
 }
 
+RANKS_TEST(Buffers, SoAreThoseOfAnotherPluginAndAfterAThrow, .sizes = {1, 2}) {
+  Training critic(rank), generator(rank);
+  for (const int spoilt : {-1, 0, -1}) {
+    critic.step();
+    const at::Tensor loss = generator.loss(spoilt);
+    generator.plugin.backward(loss + critic.net.fit(share(rank.world(), 0) * loss));
+    EXPECT_EQ(generator.plugin.step().applied(), spoilt < 0);
+  }
+  const at::Tensor failing =
+      during_backward(critic.loss(rank.number), [] { throw UsageError("no"); });
+  EXPECT_THROW(critic.plugin.backward(failing), UsageError);
+  EXPECT_TRUE(critic.step());
+  EXPECT_TRUE(joined(critic.net.statistics()).isfinite().all().item<bool>());
+}
+
+RANKS_TEST(Buffers, MayLieInMemoryThatCannotBeWritten, .sizes = {1}) {
+  static constexpr std::array kTable{1.0F, 2.0F, 3.0F};
+  Holder model(at::from_blob(const_cast<float*>(kTable.data()), {3}));
+  Plugin plugin(rank.world(), model, *model.optimizer);
+  plugin.backward(model.loss(share(rank.world(), 0)));
+  EXPECT_TRUE(plugin.step().applied());
+}
+
 }  // namespace
 }  // namespace lockstep::test

@@ -18,15 +18,21 @@ struct Distilled : torch::nn::Module {
   }
 
   at::Tensor loss(const at::Tensor& rows) const {
-    for (const at::Tensor& tensor : teacher->parameters()) tensor.requires_grad_(false);
+    // Otherwise it only never gets a gradient.
+    for (const at::Tensor& tensor : teacher->parameters()) {
+      if (way != Way::set_data) tensor.requires_grad_(false);
+    }
     const at::Tensor x = backbone->layer(0, rows);
-    return (student->layer(0, x) - 0.1 * teacher->layer(0, x) - 1).to(c10::kFloat).square().mean();
+    return (student->layer(0, x) - 0.1 * teacher->layer(0, x).detach() - 1)
+        .to(c10::kFloat)
+        .square()
+        .mean();
   }
   void follow() const {
     const c10::AutoGradMode no_grad(false);
     for (std::size_t k = 0; k < 2; ++k) {
       const at::Tensor own = teacher->parameters()[k];
-      const at::Tensor goal = student->parameters()[k].to(own.dtype());
+      const at::Tensor goal = student->parameters()[k];
       if (way == Way::set_data) own.set_data(own.lerp(goal, 1e-3));
       if (way != Way::set_data) (way == Way::in_place ? own : own.data()).lerp_(goal, 1e-3);
     }
@@ -120,6 +126,14 @@ RANKS_TEST(Frozen, AMasterThatTheHostHoldsStaysInUse, .sizes = {1}) {
   master.fill_(3);
   plugin.forward([] {});
   EXPECT_TRUE(model.teacher->biases[0].eq(3).all().item<bool>());
+}
+
+RANKS_TEST(Frozen, AViewThatTheHostHoldsIsRefused) {
+  Distilled model(Way::in_place);
+  Plugin plugin(rank.world(), model, *model.optimizer, {.opt_level = OptLevel::O2});
+  const at::Tensor view = rank.number == 1 ? model.teacher->biases[0].detach() : at::Tensor();
+  EXPECT_THAT(thrown<UsageError>([&] { model.train(plugin, 3); }),
+              mentions("'teacher.b0'", "keep_fp32"));
 }
 
 RANKS_TEST(Frozen, WatchingThemAddsNoWait, .sizes = {1}, .environment = {"LOCKSTEP_TEST_DEFER=1"}) {

@@ -35,7 +35,7 @@ std::vector<BufferGuard::Pair> BufferGuard::pairs(bool only_written) {
     if (!is_numeric(buffer.tensor) || buffer.tensor.device() != parameters_.device()) continue;
     Copy& copy = copies_[buffer.name];
     const std::uint64_t stamp = stamp_of(buffer.tensor);
-    if (std::exchange(copy.stamp, stamp) == stamp && only_written) continue;
+    if (copy.stamp == stamp && only_written) continue;
     const at::Tensor own = parts_of(buffer.tensor).back();
     if (own.numel() == 0) continue;
     const at::Tensor dense =
@@ -46,7 +46,7 @@ std::vector<BufferGuard::Pair> BufferGuard::pairs(bool only_written) {
     } else if (values.dtype() != dense.dtype() || values.strides() != dense.strides()) {
       values = laid_out(values, dense, dense.scalar_type());
     }
-    list.push_back({own, dense, values});
+    list.push_back({own, dense, values, &copy.stamp, stamp});
   }
   return list;
 }
@@ -55,7 +55,10 @@ void BufferGuard::keep(bool only_written, const double* skip) {
   const auto list = pairs(only_written);
   std::vector<kernels::Flow> flows;
   flows.reserve(list.size());
-  for (const Pair& pair : list) flows.push_back(flow(pair.dense, nullptr, pair.copy));
+  for (const Pair& pair : list) {
+    flows.push_back(flow(pair.dense, nullptr, pair.copy));
+    *pair.kept_stamp = pair.stamp;
+  }
   kernels::blend(flows, {.skip = skip}, parameters_.device());
 }
 
@@ -65,23 +68,21 @@ void BufferGuard::before_forward() {
 
 void BufferGuard::end_step(const double* overflow) {
   keep(false, overflow);
-  // Without an overflow, the copies now equal the buffers.
-  if (overflow != nullptr) repair();
+  if (overflow != nullptr) repair(overflow);
   between_steps_ = true;
 }
 
-void BufferGuard::repair() {
+void BufferGuard::repair(const double* overflow) {
   const auto list = pairs(false);
   std::vector<kernels::Flow> flows;
   flows.reserve(list.size());
   for (const Pair& pair : list) {
     flows.push_back(flow(pair.dense, pair.copy.const_data_ptr(), pair.dense));
   }
-  kernels::blend(flows, {.mix = kernels::Mix::repair}, parameters_.device());
+  kernels::blend(flows, {.mix = kernels::Mix::repair, .only_if = overflow}, parameters_.device());
   for (const Pair& pair : list) {
     if (!pair.dense.is_same(pair.own)) assign(pair.own.variable_data(), pair.dense);
   }
-  between_steps_ = true;
 }
 
 }  // namespace lockstep::detail

@@ -124,15 +124,14 @@ std::exception_ptr Step::recover(const Optimizers& interrupted) {
   deliver();
   // What hooks wrote to masters must reach the weights before both are copied.
   postponing([&] { updater_.prepare(); });
+  hooks_.recover(peers_, host_.failed());
   std::exception_ptr failure = peers_.recover(host_, updater_.masters(), interrupted);
   host_.clear();
   return failure;
 }
 
 void Step::fail(const std::exception_ptr& failure) {
-  if (!failure) return;
-  buffers_.repair();
-  guarded([&] { std::rethrow_exception(failure); });
+  if (failure) guarded([&] { std::rethrow_exception(failure); });
 }
 
 /// A joined rank concludes in a call of its own, so that it can serve the means in others' hooks.
@@ -221,6 +220,7 @@ StepResult Step::step(const CallSite& site) {
     StepResult result = run_step(site, ending);
     if (ending.has_hooks) conclude(site);
     fail(ending.failure);
+    if (ending.has_news) hooks_.tell_news(site);
     return result;
   }
   peers_.check();
@@ -269,13 +269,21 @@ StepResult Step::run_step(const CallSite& site, Ending& ending) {
   }
   StepResult result = update(factor, site, ending);
   const bool attempted = result.outcome_->kind == Outcome::Kind::attempted;
-  attempted ? buffers_.end_step(updater_.overflow_flag()) : buffers_.repair();
-  if (verdict.sum.frozen_writes > 0) updater_.widen_written(peers_, site);
+  const double* overflow = attempted ? updater_.overflow_flag() : nullptr;
+  if (!attempted) buffers_.repair();
+  buffers_.end_step(overflow);
+  if (!attempted || overflow != nullptr) peers_.repair_others(overflow);
+  try {
+    if (verdict.sum.frozen_writes > 0) updater_.widen_written(peers_, site);
+  } catch (const UsageError&) {
+    if (!ending.failure) ending.failure = std::current_exception();
+  }
   forward_.end_step();
   ended_early_ = work_.options.deferred && !last_chance;
   if (!ended_early_) deliver();
   hooks_.end_step(host_, result);
   if (last_chance && result.overflowed()) fail_overflows(finding, result, site);
+  ending.has_news = verdict.sum.news > 0 && !verdict.any_joined;
   return result;
 }
 
@@ -323,6 +331,10 @@ void Step::deliver() {
   const StepResult result(std::exchange(unread_, nullptr));
   const bool overflowed = result.overflowed();
   updater_.book(overflowed);
+  if (result.outcome_->status().overflow == kernels::kAborted) {
+    --progress_.steps;
+    return;
+  }
   progress_.updates += overflowed ? 0 : 1;
   set_skips(overflowed ? progress_.skips + 1 : 0);
   hooks_.result_known(host_, result);
@@ -336,6 +348,7 @@ void Step::synchronize() {
 void Step::rest(const std::string& call, const CallSite& site) {
   refuse_reentry(call.c_str());
   deliver();
+  has_final_gradients();
   if (peers_.any_failed(host_, call, site)) fail(recover());
   take_replacements(true);
 }

@@ -14,6 +14,8 @@ void Step::begin_forward() {
   take_replacements(false);
   updater_.before_forward();
   if (busy()) return;
+  // The host may have discarded them, for an overflow that has spoilt the buffers.
+  has_final_gradients();
   buffers_.before_forward();
   forward_.open();
 }
@@ -30,6 +32,7 @@ Scope Step::no_sync() {
 void Step::backward(const BackwardPass& pass, const CallSite& site) {
   refuse_reentry("backward");
   peers_.check();
+  hooks_.begin_backward();
   const bool sync = pass.options.sync && *no_sync_depth_ == 0 && last_micro_batch();
   if (work_.options.ranks == 1 || (sync && peers_.overlaps())) {
     return run_round(site, pass.options.samples.value_or(0),

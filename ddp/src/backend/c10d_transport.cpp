@@ -79,7 +79,7 @@ Backends connect_backends(const WorldOptions& options, Meeting& meeting) {
     settings.masterListenFd = meeting.store_listener.release();
     settings.useLibUV = libtorch::kLibuvTakesSockets;
   }
-  const StorePtr store = c10::make_intrusive<c10d::TCPStore>(options.address, settings);
+  const StorePtr store = c10::make_intrusive<c10d::TCPStore>(meeting.store_address, settings);
   const auto part = [&](const char* name) -> StorePtr {
     return c10::make_intrusive<c10d::PrefixStore>(name, store);
   };
@@ -97,6 +97,11 @@ Backends connect_backends(const WorldOptions& options, Meeting& meeting) {
 
   backends.data = cuda ? connect_nccl(part("data"), options, meeting.own_address)
                        : connect_gloo(part("data"), options, meeting.own_address, Group::data);
+  // NCCL connects its ranks only for their first transfer.
+  const at::Tensor first =
+      at::full({1}, 1, at::dtype(c10::kFloat).device(options.device.value_or(c10::kCPU)));
+  backends.data->all_reduce(first, ReduceOp::sum)->wait();
+  TORCH_CHECK(first.item<int>() == options.size, "the first transfer gave a wrong sum");
   return backends;
 }
 

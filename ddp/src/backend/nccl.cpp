@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <atomic>
 #include <cstdlib>
+#include <filesystem>
 #include <mutex>
 #include <torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>
 
@@ -80,11 +81,11 @@ std::shared_ptr<Transport> connect_nccl(const StorePtr& store, const WorldOption
   setenv("TORCH_NCCL_RETHROW_CUDA_ERRORS", "0", 0);
   setenv("TORCH_NCCL_ENABLE_MONITORING", "0", 0);
   setenv("TORCH_NCCL_DUMP_ON_TIMEOUT", "0", 0);
-  if (!options.network_interface.empty() || is_loopback(own_address)) {
-    const std::string name =
-        "=" + (options.network_interface.empty() ? "lo" : options.network_interface);
-    setenv("NCCL_SOCKET_IFNAME", name.c_str(), 0);
-  }
+  std::error_code missing;
+  const bool has_infiniband =
+      !std::filesystem::is_empty("/sys/class/infiniband", missing) && !missing;
+  const std::string name = nccl_interface(options, own_address, has_infiniband);
+  if (!name.empty()) setenv("NCCL_SOCKET_IFNAME", name.c_str(), 0);
 
   // A high-priority stream, so that buckets do not queue behind backward's kernels.
   auto settings = c10d::ProcessGroupNCCL::Options::create(true);

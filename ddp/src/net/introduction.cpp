@@ -63,8 +63,7 @@ Socket introduce(WorldOptions& options) {
   if (hosts[options.rank] != host || std::ranges::count(hosts, "") > 0) {
     throw RendezvousError(
         "the host's broadcast did not deliver each root's bytes; pass it the root that it is "
-        "given, "
-        "and give each process its own rank",
+        "given, and give each process its own rank",
         {options.rank});
   }
   options.local_rank =
@@ -75,7 +74,7 @@ Socket introduce(WorldOptions& options) {
   if (options.rank == 0) {
     try {
       const bool one_host = std::ranges::count(hosts, host) == options.size;
-      listener = listen_on(one_host ? kOwnLoopback : "0.0.0.0", 0);
+      listener = listen_on(one_host ? kOwnLoopback : kAnyAddress, 0);
       offer = std::to_string(listener.local_end().second);
       for (const auto& address : outward_addresses(options.network_interface))
         offer += " " + address;

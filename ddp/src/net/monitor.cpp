@@ -5,8 +5,10 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <future>
 #include <system_error>
 
+#include "net/notices.h"
 #include "net/ranks.h"
 
 namespace lockstep::detail {
@@ -18,15 +20,6 @@ using namespace std::chrono_literals;
 /// throw the same error. They get this long to finish it, and so keep their own message.
 constexpr auto kAbortGrace = 400ms;
 constexpr auto kGoodbyeLimit = 2s;
-
-/// Lets lockstep-run show the error of the rank that caused a fault before the others' echoes.
-void tell_launcher(const Fault& fault) {
-  const char* fd = std::getenv("LOCKSTEP_NOTICE_FD");  // NOLINT(concurrency-mt-unsafe)
-  if (fd == nullptr || fault.ranks.empty()) return;
-  const std::string line = "cause " + std::to_string(fault.ranks.front()) + "\n";
-  [[maybe_unused]] const auto written =
-      write(static_cast<int>(std::strtol(fd, nullptr, 10)), line.data(), line.size());
-}
 
 }  // namespace
 
@@ -98,7 +91,7 @@ void Monitor::run() {
     if (failed_) spread_fault();
     if (closing && finish_closing()) break;
   }
-  if (abort_at_) transports_.abort();
+  if (abort_at_) abort_transports();
   peers_.clear();
 }
 
@@ -165,7 +158,10 @@ void Monitor::beat(Seconds elapsed) {
 
 void Monitor::spread_fault() {
   if (!std::exchange(spread_, true)) {
-    tell_launcher(fault_);
+    // The host may be far from the call in which it will hear of this.
+    const bool accused = std::ranges::count(fault_.ranks, options_.rank) > 0;
+    if (rescues_ && !accused) ask_launcher_for_time(options_.rank, options_.limits.stall.count());
+    if (!fault_.ranks.empty()) tell_launcher("cause", fault_.ranks.front());
     for (Peer& peer : peers_) peer.link.send(Message::kFault, fault_.encode());
     // The rank that threw is about to show the exception itself.
     if (!fault_.quiet) options_.log(fault_.message);
@@ -173,8 +169,18 @@ void Monitor::spread_fault() {
   }
   if (abort_at_ && Clock::now() >= *abort_at_) {
     abort_at_.reset();
-    transports_.abort();
+    abort_transports();
   }
+}
+
+/// The host may be blocked in a transfer or on the device, where no exception can reach it.
+void Monitor::abort_transports() {
+  const auto aborted = std::async(std::launch::async, transports_.abort);
+  const Seconds limit = std::clamp<Seconds>(options_.limits.heartbeat, 2s, 24h);
+  if (aborted.wait_for(limit) == std::future_status::ready) return;
+  options_.log("the transfers could not be aborted within " + name_duration(limit) +
+               ", so this process ends; its GPU or driver may need a reset");
+  std::_Exit(1);
 }
 
 /// Rank 0 waits for every goodbye and then hangs up, which releases the others.

@@ -40,6 +40,8 @@ class Monitor {
   void report(Fault fault);
   /// Throws the world's fault, if it has one.
   void check() const;
+  /// Whether a fault should make the launcher wait for this rank.
+  void expect_rescues(bool any) { rescues_ = any; }
   bool failed() const { return failed_; }
   /// Gives the cause of a broken connection a moment to arrive.
   void await_fault(Seconds limit) const;
@@ -57,6 +59,7 @@ class Monitor {
   void read(std::size_t index);
   void beat(Seconds elapsed);
   void spread_fault();
+  void abort_transports();
   bool finish_closing();
 
   WorldOptions options_;
@@ -78,6 +81,7 @@ class Monitor {
   Fault fault_;
   std::atomic<bool> failed_ = false;
   std::atomic<bool> closing_ = false;
+  std::atomic<bool> rescues_ = false;
   std::thread thread_;
 };
 

@@ -17,6 +17,8 @@ using namespace std::chrono_literals;
 /// Names the protocol, so that strangers and other versions are not taken for ranks.
 constexpr const char* kGreeting = "lockstep/1";
 
+constexpr auto kLoopbackPatience = 10s;
+
 std::string endpoint(const WorldOptions& options, int port) {
   return options.address + ":" + std::to_string(port);
 }
@@ -31,11 +33,10 @@ class Host {
     try {
       listener_ = listen_on(options.address, port);
     } catch (const std::runtime_error& error) {
-      throw RendezvousError(
-          "rank 0 cannot listen on " + endpoint(options, port) + " (" + error.what() +
-              "); MASTER_ADDR must be rank 0's machine, MASTER_PORT must be free, "
-              "and only one process may be rank 0",
-          {0});
+      throw RendezvousError("rank 0 cannot listen on " + endpoint(options, port) + " (" +
+                                error.what() +
+                                "); MASTER_PORT must be free, and only one process may be rank 0",
+                            {0});
     }
     if (directory != nullptr) directory->publish(listener_.local_end().second);
   }
@@ -55,6 +56,7 @@ class Host {
         options_.log("waiting for " + name_ranks(missing()) + " to reach " + address());
         report_at *= 2;
       }
+      if (waited > std::min<Seconds>(kLoopbackPatience, options_.limits.rendezvous / 3)) widen();
       poll();
     }
     if (refusal_) fail();
@@ -70,6 +72,21 @@ class Host {
       if (!links_[rank].open()) ranks.push_back(rank);
     }
     return ranks;
+  }
+
+  /// Some operators tell rank 0 "localhost", and the others its real name. That looks like a run on
+  /// one machine, until nobody comes.
+  void widen() {
+    const auto [own, port] = listener_.local_end();
+    if (options_.address != "localhost" || !is_loopback(own) || !strangers_.empty() ||
+        std::ssize(missing()) < options_.size - 1) {
+      return;
+    }
+    options_.log(
+        "no rank has come to localhost, so rank 0 now listens on every interface; to keep a run on "
+        "one machine, set MASTER_ADDR=127.0.0.1");
+    listener_ = Socket();
+    listener_ = listen_on(kAnyAddress, port);
   }
 
   void refuse(const std::string& message, std::vector<int> ranks) {
@@ -136,11 +153,18 @@ class Host {
         meeting.own_address = links_[rank].socket().local_end().first;
       }
     }
-    meeting.store_listener = listen_on(listener_.local_end().first, 0);
+    meeting.store_address = meeting.own_address;
+    const bool one_machine = is_loopback(meeting.own_address);
+    meeting.store_listener =
+        listen_on(one_machine ? meeting.own_address : listener_.local_end().first, 0);
     meeting.store_port = meeting.store_listener.local_end().second;
     listener_ = Socket();
+    // A service or a NAT passes on only the first port, so each rank learns where it really came.
     for (Link& link : links_) {
-      link.send(Message::kGo, std::to_string(meeting.store_port) + " " + meeting.own_address);
+      if (!link.open()) continue;
+      link.send(Message::kGo,
+                std::to_string(meeting.store_port) + " " + meeting.own_address + " " +
+                    (one_machine ? meeting.own_address : link.socket().local_end().first));
     }
     meeting.links = std::move(links_);
     return meeting;
@@ -157,7 +181,7 @@ class Host {
 Meeting accept_go(Link link, const std::string& body) {
   Meeting meeting;
   std::string main_address;
-  std::istringstream(body) >> meeting.store_port >> main_address;
+  std::istringstream(body) >> meeting.store_port >> main_address >> meeting.store_address;
   meeting.own_address = link.socket().local_end().first;
   // This rank shares rank 0's machine, and others may not.
   if (is_loopback(meeting.own_address)) meeting.own_address = main_address;
@@ -208,6 +232,15 @@ Meeting visit_host(const WorldOptions& options, const PortDirectory* directory) 
 }
 
 }  // namespace
+
+/// Left alone, NCCL may choose a container's bridge. With InfiniBand it finds the better network.
+std::string nccl_interface(const WorldOptions& options, const std::string& own_address,
+                           bool has_infiniband) {
+  std::string name = options.network_interface;
+  if (name.empty() && (!has_infiniband || is_loopback(own_address)))
+    name = interface_of(own_address);
+  return name.empty() ? name : "=" + name;
+}
 
 Meeting meet_ranks(const WorldOptions& options, const PortDirectory* directory, Socket listener) {
   return options.rank == 0 ? Host(options, directory, std::move(listener)).run()

@@ -26,9 +26,14 @@ struct Meeting {
   /// An address of this machine that the other ranks can reach.
   std::string own_address;
   /// Where the TCPStore is to be; rank 0 already listens there.
+  std::string store_address;
   int store_port = 0;
   Socket store_listener;
 };
+
+/// What NCCL_SOCKET_IFNAME is to be; empty to leave the choice to NCCL.
+std::string nccl_interface(const WorldOptions& options, const std::string& own_address,
+                           bool has_infiniband);
 
 /// Throws RendezvousError. `options.log` is set. Rank 0 may have its `listener` already.
 Meeting meet_ranks(const WorldOptions& options, const PortDirectory* directory, Socket listener);

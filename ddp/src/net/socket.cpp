@@ -57,6 +57,36 @@ bool is_self_connected(const Socket& socket, const addrinfo& peer) {
   return socket.local_end() == numeric_end(peer.ai_addr, peer.ai_addrlen);
 }
 
+/// Each with its interface's name.
+std::vector<std::pair<std::string, std::string>> own_addresses() {
+  ifaddrs* list = nullptr;
+  if (getifaddrs(&list) != 0) return {};
+  const std::unique_ptr<ifaddrs, decltype(&freeifaddrs)> owner(list, &freeifaddrs);
+  std::vector<std::pair<std::string, std::string>> addresses;
+  for (const ifaddrs* entry = list; entry != nullptr; entry = entry->ifa_next) {
+    const int family = entry->ifa_addr != nullptr ? entry->ifa_addr->sa_family : AF_UNSPEC;
+    if (family != AF_INET && family != AF_INET6) continue;
+    const socklen_t length = family == AF_INET ? sizeof(sockaddr_in) : sizeof(sockaddr_in6);
+    addresses.emplace_back(entry->ifa_name, numeric_end(entry->ifa_addr, length).first);
+  }
+  return addresses;
+}
+
+Socket listen_on_first(const Addresses& list) {
+  int error = 0;
+  for (const addrinfo* address = list.get(); address != nullptr; address = address->ai_next) {
+    Socket socket = open_socket(*address);
+    enable(socket, SOL_SOCKET, SO_REUSEADDR);
+    if (bind(socket.fd(), address->ai_addr, address->ai_addrlen) == 0 &&
+        listen(socket.fd(), SOMAXCONN) == 0) {
+      return socket;
+    }
+    error = errno;
+    if (error == EADDRINUSE) break;
+  }
+  throw std::system_error(error, std::generic_category());
+}
+
 }  // namespace
 
 Socket::~Socket() {
@@ -75,37 +105,38 @@ bool is_loopback(const std::string& numeric_address) {
 }
 
 std::vector<std::string> outward_addresses(const std::string& network_interface) {
-  ifaddrs* list = nullptr;
-  if (getifaddrs(&list) != 0) return {};
-  const std::unique_ptr<ifaddrs, decltype(&freeifaddrs)> owner(list, &freeifaddrs);
   std::vector<std::string> addresses;
-  for (const ifaddrs* entry = list; entry != nullptr; entry = entry->ifa_next) {
-    if (entry->ifa_addr == nullptr || entry->ifa_addr->sa_family != AF_INET) continue;
-    if (!network_interface.empty() && network_interface != entry->ifa_name) continue;
-    std::string address = numeric_end(entry->ifa_addr, sizeof(sockaddr_in)).first;
-    if (!is_loopback(address)) addresses.push_back(std::move(address));
+  for (const auto& [name, address] : own_addresses()) {
+    if (is_loopback(address) || address.find(':') != std::string::npos) continue;
+    if (network_interface.empty() || network_interface == name) addresses.push_back(address);
   }
   return addresses;
 }
 
+std::string interface_of(const std::string& numeric_address) {
+  for (const auto& [name, address] : own_addresses()) {
+    if (address == numeric_address || (is_loopback(address) && is_loopback(numeric_address)))
+      return name;
+  }
+  return {};
+}
+
 Socket listen_on(const std::string& host, int port) {
-  Addresses list = resolve(host, port);
+  Addresses list(nullptr, &freeaddrinfo);
+  try {
+    list = resolve(host, port);
+  } catch (const std::runtime_error&) {
+    return listen_on_first(resolve(kAnyAddress, port));
+  }
   // Debian maps a machine's own name to 127.0.1.1, which other machines cannot reach.
   const std::string first = numeric_end(list->ai_addr, list->ai_addrlen).first;
-  if (is_loopback(first) && host != first && host != "localhost") list = resolve("0.0.0.0", port);
-
-  int error = 0;
-  for (const addrinfo* address = list.get(); address != nullptr; address = address->ai_next) {
-    Socket socket = open_socket(*address);
-    enable(socket, SOL_SOCKET, SO_REUSEADDR);
-    if (bind(socket.fd(), address->ai_addr, address->ai_addrlen) == 0 &&
-        listen(socket.fd(), SOMAXCONN) == 0) {
-      return socket;
-    }
-    error = errno;
-    if (error == EADDRINUSE) break;
+  if (is_loopback(first) && host != first && host != "localhost") list = resolve(kAnyAddress, port);
+  try {
+    return listen_on_first(list);
+  } catch (const std::system_error& error) {
+    if (error.code().value() != EADDRNOTAVAIL || is_loopback(first)) throw;
+    return listen_on_first(resolve(list->ai_family == AF_INET6 ? "::" : kAnyAddress, port));
   }
-  throw std::system_error(error, std::generic_category());
 }
 
 Socket accept_from(const Socket& listener) {

@@ -35,11 +35,18 @@ class Socket {
   int fd_ = -1;
 };
 
+inline constexpr const char* kAnyAddress = "0.0.0.0";
+
 bool is_loopback(const std::string& numeric_address);
 /// This machine's IPv4 addresses other than loopback: those of one interface, if it is named.
 std::vector<std::string> outward_addresses(const std::string& network_interface);
 
-/// Listens on the address that `host` names; port 0 picks one. Throws std::runtime_error.
+/// The interface that has this address; empty if none has.
+std::string interface_of(const std::string& numeric_address);
+
+/// Listens on the address that `host` names; port 0 picks one. If that is no address of this
+/// machine, as with a service's or one that is not known yet, it listens on all. Throws
+/// std::runtime_error.
 Socket listen_on(const std::string& host, int port);
 /// An invalid socket when nobody is waiting.
 Socket accept_from(const Socket& listener);

@@ -62,6 +62,10 @@ LOCKSTEP_INLINE void advance_scaler(const ScalerPolicy& policy, Status& status) 
 
 /// Ends pass 1, given the total over all gradients.
 LOCKSTEP_INLINE void decide(Partial total, const Decision& decision, Status& status) {
+  if (decision.aborted != nullptr && *decision.aborted != 0) {
+    status.overflow = kAborted;
+    return;
+  }
   const bool finite = is_finite(total.peak);
   const double unscale = decision.scaled ? decision.factor / status.scale : decision.factor;
   const double stored_norm = decision.norm == Norm::l2 ? ::sqrt(total.sum_of_squares) : total.peak;

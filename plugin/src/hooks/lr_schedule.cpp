@@ -19,11 +19,13 @@ LrSchedule::LrSchedule(Plugin& plugin, std::function<double(std::int64_t)> facto
     rates.load(stored);
     evaluate();
   };
-  const HookHandle state =
-      plugin.add_state(name, {[&rates] { return rates.save(); },
-                              [&rates](const StateDict& stored) { rates.check(stored); }, load});
+  const HookHandle state = plugin.add_state(
+      name, {[&rates] { return rates.save(); },
+             [&rates](const StateDict& stored) { rates.check(stored); }, load, Rescue::live});
   hooks_.add(state);
   const auto apply = [this, &rates] {
+    // First with the old factor, in case another schedule has ended.
+    rates.apply();
     evaluate();
     rates.apply();
   };

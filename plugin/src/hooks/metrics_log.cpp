@@ -1,6 +1,7 @@
 #include <ATen/ops/tensor.h>
 #include <lockstep/core/detail/host_copy.h>
 #include <lockstep/core/detail/text.h>
+#include <lockstep/ddp/detail/exchange.h>
 #include <lockstep/plugin/hooks.h>
 
 #include <algorithm>
@@ -48,7 +49,14 @@ MetricsLog::MetricsLog(Plugin& plugin, std::vector<std::string> names,
             "' is taken, or has a quote, backslash or control character; choose another");
     taken.push_back(name);
   }
-  const HookHandle hook = plugin.on_step([this](const StepResult& result) { end_step(result); });
+  const HookHandle hook = plugin.on_step([this](const StepResult& result) {
+    try {
+      end_step(result);
+    } catch (const DistributedError&) {
+      // The step throws a fault next. This hook has changed nothing that a rescue would save.
+      if (!detail::has_failed(plugin_.world())) throw;
+    }
+  });
   hooks_.add(hook);
   detail::PluginAccess::impl(plugin).hooks.require_shared(
       hook, "MetricsLog",

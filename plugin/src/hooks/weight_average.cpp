@@ -53,15 +53,16 @@ WeightAverage::WeightAverage(Plugin& plugin, double decay, const std::string& na
           "; it must be at least 0 and below 1");
   auto& host = detail::PluginAccess::impl(plugin);
   const auto save = [this] {
-    StateDict state = weights();
+    StateDict state = current();
     for (const auto& [key, tensor] : buffers_) state.tensors[key] = detail::to_stored(tensor);
     return state;
   };
-  const HookHandle state = host.checkpointer.add_state(
-      name, {save, {}, [this](const StateDict& stored) { load(stored); }},
-      [&host](const StateDict& stored, const StateDict& weights) {
-        check_shapes(host.parameters, stored, weights);
-      });
+  const HookHandle state = host.checkpointer.add(
+      {name,
+       {save, {}, [this](const StateDict& stored) { load(stored); }, Rescue::live},
+       [&host](const StateDict& stored, const StateDict& weights) {
+         check_shapes(host.parameters, stored, weights);
+       }});
   hooks_.add(state);
   host.hooks.require_shared(state, "decay of '" + name + "'", detail::exact(decay));
   hooks_.add(plugin.on_update(
@@ -204,6 +205,12 @@ Scope WeightAverage::swap_in() {
 }
 
 StateDict WeightAverage::weights() {
+  StateDict state = current();
+  for (auto& [name, tensor] : state.tensors) tensor = detail::snapshot(tensor);
+  return state;
+}
+
+StateDict WeightAverage::current() {
   auto& host = detail::PluginAccess::impl(plugin_);
   host.deliver();
   host.step.take_replacements(false);

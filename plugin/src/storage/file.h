@@ -36,6 +36,9 @@ class File {
   uint64_t size() const { return size_; }
   void read(void* data, size_t bytes);
   void write(const void* data, size_t bytes);
+  /// Leaves a gap, and returns where it starts. The file is then hashed when it is closed.
+  uint64_t skip(uint64_t bytes);
+  void fill_gap(uint64_t start, const void* data, size_t bytes);
   /// Puts what was written on the disk. Network file systems may report a full disk only here.
   void sync_and_close();
   /// Of all that was read or written.
@@ -47,6 +50,7 @@ class File {
   int descriptor_ = -1;
   uint64_t size_ = 0;
   uint64_t position_ = 0;
+  bool has_gaps_ = false;
 };
 
 }  // namespace lockstep::storage

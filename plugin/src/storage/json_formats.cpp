@@ -169,7 +169,8 @@ Manifest parse_manifest(std::string_view text) {
   const int64_t version = as_count(member(root, "version", "it"), "its version");
   if (version > kFormatVersion) {
     throw Fault("it has format version " + std::to_string(version) + ", and this Lockstep reads " +
-                std::to_string(kFormatVersion) + "; use a newer Lockstep");
+                    std::to_string(kFormatVersion) + "; use a newer Lockstep",
+                /*proves=*/false);
   }
   const size_t seal_size = seal("").size();
   if (text.size() < seal_size || !text.ends_with(seal(text.substr(0, text.size() - seal_size)))) {

@@ -44,7 +44,7 @@ at::ScalarType scalar_type_of(const TensorEntry& entry) {
 
 TensorEntry entry_for(const std::string& name, const at::Tensor& tensor) {
   const std::string owner = "tensor " + in_quotes(name);
-  if (!tensor.defined() || tensor.is_meta()) throw Fault(owner + " has no data");
+  if (!tensor.defined()) throw Fault(owner + " has no data");
   if (tensor.layout() != at::kStrided || tensor.is_nested()) {
     throw Fault(owner + " is not dense; convert it first, as with to_dense()");
   }
@@ -93,6 +93,10 @@ void check_layout(std::vector<TensorEntry>& tensors, uint64_t data_bytes) {
   }
 }
 
+at::Tensor as_written(const at::Tensor& tensor) {
+  return tensor.detach().cpu().resolve_conj().resolve_neg().contiguous();
+}
+
 Header read_header(File& file) {
   uint64_t length = 0;
   file.read(&length, sizeof length);
@@ -126,7 +130,8 @@ StateDict read_tensors(File& file) {
   return state;
 }
 
-void write_tensors(File& file, const StateDict& state) {
+TensorWriter::TensorWriter(const std::filesystem::path& path, const StateDict& state)
+    : file_(path, File::Mode::Create) {
   Header header{{}, state.values};
   for (const auto& [name, tensor] : state.tensors) {
     header.tensors.push_back(entry_for(name, tensor));
@@ -143,14 +148,30 @@ void write_tensors(File& file, const StateDict& state) {
   }
   const std::string text = format_header(header);
   const uint64_t length = text.size();
-  file.write(&length, sizeof length);
-  file.write(text.data(), text.size());
+  file_.write(&length, sizeof length);
+  file_.write(text.data(), text.size());
   for (const TensorEntry& entry : header.tensors) {
-    const at::Tensor dense =
-        state.tensors.at(entry.name).detach().cpu().resolve_conj().resolve_neg().contiguous();
-    file.write(dense.const_data_ptr(), dense.nbytes());
+    const at::Tensor& tensor = state.tensors.at(entry.name);
+    if (tensor.is_meta()) {
+      gaps_[entry.name] = {file_.skip(tensor.nbytes()), tensor.nbytes()};
+    } else {
+      file_.write(as_written(tensor).const_data_ptr(), tensor.nbytes());
+    }
   }
-  file.sync_and_close();
+}
+
+void TensorWriter::put(const std::string& name, const at::Tensor& tensor) {
+  const auto gap = gaps_.extract(name);
+  if (!gap || gap.mapped().second != tensor.nbytes()) {
+    throw Fault("tensor " + in_quotes(name) + " changed while it was being saved");
+  }
+  file_.fill_gap(gap.mapped().first, as_written(tensor).const_data_ptr(), tensor.nbytes());
+}
+
+Digest TensorWriter::finish() {
+  if (!gaps_.empty()) throw Fault("tensor " + in_quotes(gaps_.begin()->first) + " has no data");
+  file_.sync_and_close();
+  return file_.digest();
 }
 
 }  // namespace lockstep::storage
@@ -160,8 +181,7 @@ namespace lockstep {
 void write_safetensors(const std::filesystem::path& path, const StateDict& state) {
   storage::naming_file("write", path, [&] {
     const detail::FileReplacement replacement(path);
-    storage::File file(replacement.draft(), storage::File::Mode::Create);
-    storage::write_tensors(file, state);
+    storage::TensorWriter(replacement.draft(), state).finish();
     replacement.commit();
   });
 }

@@ -61,15 +61,28 @@ void RunLog::Lines::append(const std::string& line) const {
   }
 }
 
-RunLog::RunLog(const RunPaths& paths, std::optional<int64_t> resumed_step)
+RunLog::RunLog(const RunPaths& paths, std::optional<int64_t> resumed_step, Console& console)
     : metrics_(paths.metrics(), resumed_step.value_or(-1)),
       validation_(paths.validation(), resumed_step.value_or(-1)),
-      events_(paths.tensorboard(), resumed_step.value_or(-1) + 1) {}
+      console_(console) {
+  with_events([&] { events_.emplace(paths.tensorboard(), resumed_step.value_or(-1) + 1); });
+}
+
+void RunLog::with_events(const std::function<void()>& write) {
+  try {
+    write();
+  } catch (const std::runtime_error& error) {
+    events_.reset();
+    console_.warn(std::string("the run goes on without TensorBoard events: ") + error.what());
+  }
+}
 
 Record RunLog::add_step(const std::string& json) {
   metrics_.append(json);
   Record record = parse_record(json);
-  events_.add(std::llround(record.at("step")), tagged("train/", record));
+  with_events([&] {
+    if (events_) events_->add(std::llround(record.at("step")), tagged("train/", record));
+  });
   return record;
 }
 
@@ -77,7 +90,9 @@ void RunLog::add_validation(int64_t step, const Record& values) {
   nlohmann::ordered_json json{{"step", step}};
   for (const auto& [name, value] : values) json[name] = value;
   validation_.append(json.dump());
-  events_.add(step, tagged("validation/", values));
+  with_events([&] {
+    if (events_) events_->add(step, tagged("validation/", values));
+  });
 }
 
 void RunLog::sync() {

@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "output/chart.h"
+#include "output/console.h"
 #include "output/tensorboard.h"
 #include "training/run_folder.h"
 
@@ -21,7 +22,7 @@ class RunLog {
  public:
   /// Drops what was logged after the step of the checkpoint that the run resumes from, or without
   /// one, everything.
-  RunLog(const RunPaths& paths, std::optional<int64_t> resumed_step);
+  RunLog(const RunPaths& paths, std::optional<int64_t> resumed_step, Console& console);
 
   /// `json` is one object with a `step`.
   Record add_step(const std::string& json);
@@ -39,8 +40,12 @@ class RunLog {
     File file{nullptr, std::fclose};
   };
 
+  /// The events only repeat the logs, so a failure ends them and not the run.
+  void with_events(const std::function<void()>& write);
+
   Lines metrics_, validation_;
-  EventWriter events_;
+  Console& console_;
+  std::optional<EventWriter> events_;
 };
 
 }  // namespace lockstep::vocoder

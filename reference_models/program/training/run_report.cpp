@@ -102,6 +102,15 @@ void write_run_report(const RunPaths& paths, const Settings& settings, const Run
     page.add_shares("Time a step on rank 0, last " + count_of(summary.timed_steps, "step"),
                     summary.times.per_step(summary.timed_steps));
   }
+  if (summary.timed_steps > 0 && summary.waits.size() > 1) {
+    Facts waits;
+    for (const double seconds : summary.waits) {
+      waits.emplace_back(
+          "rank " + std::to_string(waits.size()),
+          fixed(1000 * seconds / static_cast<double>(summary.timed_steps), 1) + " ms a step");
+    }
+    page.add_facts("Waiting for other ranks: the slowest waits least", waits);
+  }
   const OptionValues values = parse_config(to_config(settings), "settings");
   page.add_facts("Settings", {values.begin(), values.end()});
   page.write(paths.report());

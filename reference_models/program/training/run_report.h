@@ -11,6 +11,8 @@ struct RunSummary {
   /// Since this process started, over `timed_steps`.
   StepTimes times;
   int64_t timed_steps = 0;
+  /// For each rank, the seconds of those steps that it spent waiting for the others.
+  std::vector<double> waits{};
 };
 
 void write_run_report(const RunPaths& paths, const Settings& settings, const RunSummary& summary);

@@ -1,6 +1,7 @@
 #include "training/train.h"
 
 #include <ATen/Context.h>
+#include <lockstep/ddp/detail/exchange.h>
 
 #include <cmath>
 
@@ -9,6 +10,7 @@
 #include "training/evaluation.h"
 #include "training/run_log.h"
 #include "training/run_report.h"
+#include "training/step_lines.h"
 
 namespace lockstep::vocoder {
 namespace {
@@ -34,15 +36,9 @@ class Trainer {
         replica_(world, settings),
         plugin_(replica_.plugin()),
         schedule_(plugin_, [&settings](int64_t updates) { return lr_factor(settings, updates); }),
-        metrics_(
-            plugin_, {"loss", "lr"}, [this](const std::string& json) { log_step(json); },
-            Timing::late) {
+        lines_(plugin_, [this](const std::string& json) { log_step(json); }) {
     if (settings.average_decay > 0)
       average_.emplace(plugin_, settings.average_decay, kAverageState);
-    plugin_.before_step([this] {
-      const double lr = plugin_.optimizers()[0].get().param_groups()[0].options().get_lr();
-      metrics_.record("lr", at::scalar_tensor(lr, at::kDouble));
-    });
     // First, since it explains a change of data better than the sampler can.
     add_run_state();
     plugin_.add_sampler(batches_.sampler());
@@ -60,12 +56,17 @@ class Trainer {
   }
 
   void run() {
-    world_.on_main(
-        [&] { log_.emplace(paths_, checkpoint_ ? std::optional(plugin_.steps()) : std::nullopt); });
-    if (!checkpoint_) {
-      replica_.initialize(batches_);
-      write_outputs();
-    }
+    // A rescue checkpoint may be ahead of its step's line and outputs, so those are made again.
+    const bool rescued = !rescued_line_.empty();
+    world_.on_main([&] {
+      log_.emplace(paths_,
+                   checkpoint_ ? std::optional(plugin_.steps() - (rescued ? 1 : 0)) : std::nullopt,
+                   console_);
+      if (rescued) log_->add_step(rescued_line_);
+    });
+    plugin_.rescue_to(paths_.checkpoints());
+    if (!checkpoint_) replica_.initialize(batches_);
+    if (!checkpoint_ || rescued) write_outputs();
     if (!is_done()) {
       times_ = {};
       watch_.lap();
@@ -86,8 +87,12 @@ class Trainer {
 
   void add_run_state() {
     const auto save = [this] {
-      return StateDict{.tensors = {{"best_loss", at::scalar_tensor(best_loss_, at::kDouble)}},
-                       .values = {{"corpus", std::to_string(corpus_.fingerprint())}}};
+      StateDict state{.tensors = {{"best_loss", at::scalar_tensor(best_loss_, at::kDouble)}},
+                      .values = {{"corpus", std::to_string(corpus_.fingerprint())}}};
+      // Only a rescue needs it, and one may interrupt a save.
+      if (!std::exchange(saving_, false) || detail::has_failed(world_))
+        state.values["line"] = lines_.last();
+      return state;
     };
     const auto check = [this](const StateDict& state) {
       if (state.values.at("corpus") != std::to_string(corpus_.fingerprint())) {
@@ -98,16 +103,21 @@ class Trainer {
     };
     const auto load = [this](const StateDict& state) {
       best_loss_ = state.tensors.at("best_loss").item<double>();
+      if (state.values.contains("line")) rescued_line_ = state.values.at("line");
     };
-    plugin_.add_state("run", {save, check, load});
+    plugin_.add_state("run", {save, check, load, Rescue::live});
   }
 
   void step(const Examples& share) {
     times_.data += watch_.lap();
-    metrics_.record("loss", replica_.backward(share, times_), std::ssize(share));
+    const Seconds waited = world_.waited();
+    const at::Tensor loss = replica_.backward(share, times_);
     watch_.lap();
     ++timed_steps_;
+    lines_.record_loss(
+        loss * (static_cast<double>(share.size()) / static_cast<double>(settings_.batch_size)));
     plugin_.step();
+    waited_ += world_.waited() - waited;
     times_.update += watch_.lap();
     // Read once: a later collective may change the answer, and a stop must find its checkpoint.
     stopping_ = plugin_.stop_requested();
@@ -142,7 +152,7 @@ class Trainer {
         is_due(settings_.sample_every) || (step == 0 && settings_.sample_every > 0);
     const bool saving = stopping_ || is_due(settings_.save_every);
     if (!validating && !sampling && !saving) return;
-    metrics_.flush();
+    plugin_.synchronize();
 
     Record values;
     if (validating) validate(values);
@@ -151,12 +161,17 @@ class Trainer {
 
     std::optional<double> loss;
     if (values.contains("loss")) loss = values["loss"];
-    const bool is_best = loss && *loss < best_loss_;
+    // Equal, if a rescue came between this and the save.
+    const bool is_best = loss && *loss <= best_loss_;
     if (is_best) best_loss_ = *loss;
     if (is_best || saving) {
       world_.on_main([&] { log_->sync(); });
-      checkpoint_ = plugin_.save(paths_.checkpoints(),
-                                 {.keep_last = static_cast<int>(settings_.keep), .metric = loss});
+      saving_ = true;
+      // Later losses must beat the best one, so that must not be lost.
+      checkpoint_ =
+          plugin_.save(paths_.checkpoints(), {.keep_last = static_cast<int>(settings_.keep),
+                                              .metric = loss,
+                                              .background = !is_done() && !is_best});
     }
     if (sampling && !is_done()) write_report();
   }
@@ -174,7 +189,7 @@ class Trainer {
     try {
       values["mel_distance"] = write_sample(replica_, corpus_, settings_, paths_);
       sample_ = paths_.sample(plugin_.steps());
-    } catch (const Error& error) {
+    } catch (const std::runtime_error& error) {
       console_.warn(c10::str("no sample at step ", plugin_.steps(), ": ", error.what()));
     }
   }
@@ -192,15 +207,28 @@ class Trainer {
     console_.say(line);
   }
 
+  /// A report that fails is none either.
   void write_report() {
+    std::vector<double> waits;
+    for (const at::Tensor& one :
+         world_.all_gather(at::scalar_tensor(waited_.count(), at::kDouble))) {
+      waits.push_back(one.item<double>());
+    }
     world_.on_main([&] {
-      write_run_report(paths_, settings_,
-                       {replica_.description(), corpus_.summary(), corpus_.showcase_name(), times_,
-                        timed_steps_});
+      try {
+        write_run_report(paths_, settings_,
+                         {replica_.description(), corpus_.summary(), corpus_.showcase_name(),
+                          times_, timed_steps_, waits});
+        has_report_ = true;
+      } catch (const std::runtime_error& error) {
+        has_report_ = false;
+        console_.warn(c10::str("no report at step ", plugin_.steps(), ": ", error.what()));
+      }
     });
   }
 
   void finish() {
+    plugin_.wait_for_save();
     write_report();
     const auto late_skips =
         at::scalar_tensor(static_cast<int64_t>(corpus_.late_skips()), at::kLong);
@@ -217,7 +245,7 @@ class Trainer {
     if (replica_.replays() > 0) say(c10::str(replica_.replays(), " passes on rank 0 were replays"));
     if (checkpoint_) say("checkpoint: " + checkpoint_->string());
     if (sample_) say("sample:     " + sample_->string());
-    say("report:     " + paths_.report().string());
+    if (has_report_) say("report:     " + paths_.report().string());
   }
 
   World world_;
@@ -229,12 +257,16 @@ class Trainer {
   Replica replica_;
   Plugin& plugin_;
   hooks::LrSchedule schedule_;
-  hooks::MetricsLog metrics_;
+  StepLines lines_;
   std::optional<hooks::WeightAverage> average_;
   std::optional<RunLog> log_;
 
   double best_loss_ = std::numeric_limits<double>::infinity();
   bool stopping_ = false;
+  bool has_report_ = false;
+  bool saving_ = false;
+  std::string rescued_line_;
+  Seconds waited_{};
   std::optional<fs::path> checkpoint_, sample_;
   Stopwatch watch_;
   StepTimes times_;

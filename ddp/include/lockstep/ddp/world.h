@@ -88,10 +88,14 @@ class World {
   /// means with a count of 0, until every rank has joined. Any other collective is a mismatch.
   void join(const CallSite& site = {}) const;
 
+  /// How long this rank has waited in collectives so far, for other ranks and for transfers. The
+  /// slowest rank waits least. On a GPU it leaves out transfers, for which only the device waits.
+  Seconds waited() const;
+
   /// Asks all ranks to stop. Safe from any thread.
   void request_stop() const;
   /// Makes SIGTERM and SIGINT call request_stop(), replacing the process's handlers. A second
-  /// Ctrl-C ends the process.
+  /// Ctrl-C ends the process. SIGPIPE no longer does, so a closed output cannot cost the last save.
   void stop_on_signals() const;
   /// Whether any rank had asked to stop by the last step or collective, so all ranks get the same
   /// answer. Does not communicate.

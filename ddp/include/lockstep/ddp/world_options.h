@@ -33,12 +33,13 @@ struct WorldOptions {
   int size = 1;
   /// This process's number on its machine, which picks its GPU.
   int local_rank = 0;
-  /// Where rank 0 listens.
+  /// Where the others reach rank 0.
   std::string address = "127.0.0.1";
   int port = 29500;
   /// Default: GPU `local_rank` where there is one, else the CPU.
   std::optional<c10::Device> device{};
-  /// The network interface for Gloo and NCCL. Default: the one that reaches `address`.
+  /// The network interface for Gloo and NCCL. Default: the one that reaches `address`, but on a
+  /// machine with InfiniBand NCCL chooses its own.
   std::string network_interface{};
   /// Set when a launcher already serves a TCPStore at `address` and `port`, as torchrun does.
   /// Ranks then find rank 0 through this key of that store.
@@ -53,8 +54,8 @@ struct WorldOptions {
   /// made, on that thread.
   Broadcast broadcast{};
 
-  /// Reads what lockstep-run, torchrun, srun or mpirun put in the environment; with none of them,
-  /// one process. Throws UsageError for an incomplete or malformed environment.
+  /// Reads what lockstep-run, torchrun, srun, mpirun or mpiexec put in the environment; with none
+  /// of them, one process. Throws UsageError for an incomplete or malformed environment.
   static WorldOptions from_env();
   /// These three, and of the environment only Lockstep's own variables.
   static WorldOptions from_peers(int rank, int size, Broadcast broadcast);

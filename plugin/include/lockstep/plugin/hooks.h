@@ -57,6 +57,7 @@ class WeightAverage {
   void update(const double* skip);
   void update_buffers(const double* skip);
   void load(const StateDict& stored);
+  StateDict current();
   void forget_replaced();
 
   Plugin& plugin_;

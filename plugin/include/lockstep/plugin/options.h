@@ -52,6 +52,10 @@ struct SaveOptions {
   int keep_last = 3;
   /// Rank 0's score for this checkpoint. The one with the lowest stays as the best.
   std::optional<double> metric{};
+  /// Returns once rank 0 has a copy of the state, which it keeps for the next such save, and writes
+  /// meanwhile. A failure is thrown on all ranks by a later step, or by the next call that saves,
+  /// loads, joins or detaches. Those, and the destructor, first wait for the write.
+  bool background = false;
 };
 
 }  // namespace lockstep

@@ -35,6 +35,19 @@ enum class Timing : std::uint8_t {
   late
 };
 
+/// What added state declares, so that one rank alone can save it after a fault. The last three say
+/// that its `save` makes no collective call, and gives the same on all ranks.
+enum class Rescue : std::uint8_t {
+  impossible,
+  /// It is copied at the end of each step, and again at the next precision scope.
+  noted,
+  /// It is copied only at the end of each step, since it moves when a batch is fetched.
+  position,
+  /// It is saved only after the fault. It changes only in on_update and on_overflow, or between
+  /// steps.
+  live
+};
+
 /// How a hook's or a host's own state goes into checkpoints. Each function gets only that state.
 struct StateHooks {
   /// Runs on all ranks; rank 0's result is stored.
@@ -43,6 +56,7 @@ struct StateHooks {
   std::function<void(const StateDict&)> check{};
   /// Runs on all ranks, after the weights and optimizers have been loaded.
   std::function<void(const StateDict&)> load{};
+  Rescue rescue = Rescue::impossible;
 };
 
 /// Mixed precision and data parallelism for a host's training loop, with one loss scale.
@@ -240,22 +254,30 @@ class Plugin {
   HookHandle add_sampler(const samplers::DistributedSampler& sampler,
                          const std::string& name = "sampler");
   /// Saves and loads all of `other` with this plugin, so that a GAN's two halves are always of one
-  /// moment. `other` outlives the hook.
+  /// moment. `other` outlives the hook. For a rescue, this plugin is the one that steps last.
   HookHandle add_plugin(Plugin& other, const std::string& name);
 
   // Checkpoints. Only rank 0 needs to see the files. These wait for the device, and throw
   // CheckpointError on all ranks.
 
   /// Collective, between steps. Publishes a checkpoint under `root` atomically; returns its path.
+  /// Checkpoints there that are not in this run's past no longer count, and are not deleted.
   /// Throws UsageError while any rank has gradients that a step has yet to apply, and
   /// DivergenceError if the replicas differ. Inside swap_in() it stores the trained weights.
   std::filesystem::path save(const std::filesystem::path& root, const SaveOptions& options = {},
                              const CallSite& site = {});
+  /// Collective. Returns when a background save is on the disk, or throws its failure.
+  void wait_for_save(const CallSite& site = {});
+  /// Collective. From now on, when a rank is lost, freezes or throws, a survivor saves the last
+  /// completed step under `root` before its own call throws; or it logs why it cannot. Throws
+  /// UsageError for added state that does not allow that.
+  void rescue_to(const std::filesystem::path& root, const CallSite& site = {});
   /// Collective. Loads one checkpoint, or the newest under a root. It may come from any number of
   /// ranks and any opt level. Nothing changes unless all of it is sound and fits.
   void load(const std::filesystem::path& path, const CallSite& site = {});
-  /// Collective. Loads the newest usable checkpoint under `root`, and logs those it passes over.
-  /// Returns nothing if there is no checkpoint; throws if there are only unusable ones.
+  /// Collective. Loads the checkpoint that was saved last under `root`, or returns nothing if there
+  /// is none. It passes over those that are damaged, and logs that. It throws if all are, or if one
+  /// does not fit, cannot be read, or has a newer format.
   std::optional<std::filesystem::path> resume(const std::filesystem::path& root,
                                               const CallSite& site = {});
 

@@ -13,6 +13,7 @@
 namespace lockstep {
 
 /// The checkpoints under `path`, newest first, or `path` alone if it is one. They are not checked.
+/// Those that the run has abandoned by going back are left out.
 std::vector<std::filesystem::path> list_saved(const std::filesystem::path& path);
 
 /// The checkpoint under `root` that was saved with the lowest metric, if any had one.

@@ -38,18 +38,22 @@ class Engine final : public lockstep::detail::Updater {
                                const GradOptions& options) const;
   std::vector<at::Tensor> master_params();
   at::Tensor grad_norms();
+  /// See Note [Aborted steps]. `flag` is an int32 that the device can read.
+  void abort_on(const at::Tensor& flag) { aborted_ = flag; }
   double loss_scale() const { return scaler()[0].item<double>(); }
 
   // Stored state. The calls that take Peers read whole tensors, and with shards are collective.
 
-  /// Parameters and buffers by name, on the CPU. Empty unless `keep`.
-  StateDict weights(Peers& peers, bool keep);
+  /// Parameters and buffers by name, on the CPU.
+  StateDict weights(Peers& peers);
   /// These two take the names that weights() gives. The second leaves alone what is missing.
   void check_weights(const StateDict& weights);
   void load_weights(const StateDict& weights);
 
-  /// Weights under "model/", and everything else under other prefixes.
-  StateDict state(Peers& peers, const Progress& progress, bool keep);
+  /// The weights under "model/", and the fused moments.
+  StateDict large_state(Peers& peers, const Keep& keep);
+  /// All the rest.
+  StateDict small_state(const Progress& progress);
   /// `state` under the names that the parameters have here, for the two calls below or for its
   /// weights alone. Throws CheckpointError.
   StateDict with_present_names(StateDict state, bool to_resume = true);
@@ -68,9 +72,11 @@ class Engine final : public lockstep::detail::Updater {
  private:
   /// The status's `scale` and `clean_steps`, as a view on the device.
   at::Tensor scaler() const { return passes_.status().narrow(0, 0, 2); }
+  kernels::Decision step_decision(double factor, bool is_final) const;
   at::Tensor scale_like(const at::Tensor& tensor) const;
   void refresh();
   void reshape(std::size_t index, c10::IntArrayRef shape, History history);
+  void keep_widening();
   void load_widths(const StateDict& state, std::int64_t steps);
   std::string describe_groups() const;
   bool has_gradient(std::size_t index) const;
@@ -88,6 +94,8 @@ class Engine final : public lockstep::detail::Updater {
   FrozenWatch frozen_;
   /// Kept for its memory.
   std::vector<kernels::Segment> table_;
+  at::Tensor aborted_;
+  std::optional<Scope> widening_;
   /// Lets a scope notice that this is gone.
   std::shared_ptr<void> alive_ = std::make_shared<bool>();
 };

@@ -4,7 +4,8 @@
 //
 // The host may move a weight that no optimizer trains by small amounts, as a teacher follows its
 // student. In a half tensor those round away. So at O2 a frozen weight becomes fp32, on all ranks,
-// at the end of the step that finds a write to it. Only the writes before that are rounded.
+// at the end of the step that finds a write to it. Only the writes before that are rounded. A
+// weight that has never had a gradient counts as frozen.
 //
 // Operators leave a trace on the tensor. A write through data() shows only in a checksum, which is
 // read a step after it is queued so that nothing waits for it.
@@ -31,6 +32,8 @@ class FrozenWatch {
   /// The same after a load of a run that had taken that many steps, and had found these.
   void resume(std::int64_t steps, const Indices& written);
 
+  /// As of the last look() and probe().
+  bool watches(std::size_t index) const { return entries_.contains(index); }
   const std::set<std::size_t>& written() const { return written_; }
   void clear() { written_.clear(); }
 
@@ -49,6 +52,7 @@ class FrozenWatch {
   /// By index, the frozen half weights.
   std::map<std::size_t, Entry> entries_;
   std::set<std::size_t> written_;
+  std::vector<bool> had_gradient_;
   std::optional<lockstep::detail::HostCopy> probe_;
   Indices probed_;
   std::int64_t updates_ = 0;

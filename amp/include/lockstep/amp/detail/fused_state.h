@@ -33,7 +33,7 @@ class FusedState {
   bool is_fused(std::size_t optimizer) const { return rules_[optimizer].has_value(); }
 
   /// Tensors are "NAME/exp_avg" and so on, and "NAME/step".
-  StateDict read(Peers& peers, bool keep);
+  StateDict read(Peers& peers, const Keep& keep);
   void check(const StateDict& state, const StateDict& weights) const;
   void load(const StateDict& state);
   /// Replaces the entries by plain ones, or only that parameter's until the next adopt().
@@ -69,8 +69,9 @@ class FusedState {
   AttachedState* bind(std::size_t index);
   AttachedState& install(std::size_t index, const Moments& values);
   void put_plain(std::size_t index, kernels::Rule rule, const Moments& moments);
-  std::vector<std::optional<Moments>> gather(Peers& peers, bool keep, bool to_cpu,
-                                             std::optional<std::size_t> only = {});
+  std::vector<std::optional<Moments>> gather(
+      Peers& peers, const std::function<at::Tensor(std::size_t, int, const at::Tensor&)>& keep,
+      std::optional<std::size_t> only = {});
 
   const Parameters& parameters_;
   const Layout& layout_;

@@ -1,8 +1,8 @@
 #pragma once
 
 #include <lockstep/amp/detail/config.h>
+#include <lockstep/core/detail/prefixes.h>
 #include <lockstep/core/scope.h>
-#include <lockstep/core/state_dict.h>
 #include <lockstep/training/detail/peers.h>
 
 #include <functional>
@@ -14,6 +14,7 @@ namespace lockstep::amp::detail {
 using History = NamedTensor::History;
 using lockstep::detail::Gradients;
 using lockstep::detail::Indices;
+using lockstep::detail::Keep;
 using lockstep::detail::Layout;
 using lockstep::detail::Peers;
 using lockstep::detail::Workspace;
@@ -61,7 +62,7 @@ class Weights {
   /// Sets one parameter and its master.
   void write(std::size_t index, const at::Tensor& value);
 
-  StateDict read(Peers& peers, bool keep) const;
+  StateDict read(Peers& peers, const Keep& keep) const;
   /// The parameters for which `any_shape` holds may have another.
   void check(const StateDict& weights,
              const std::function<bool(const NamedTensor&)>& any_shape) const;

@@ -17,8 +17,8 @@ std::vector<at::Tensor> parts_of(const at::Tensor& tensor);
 /// can hold them.
 void assign(const at::Tensor& tensor, const at::Tensor& value);
 
-/// A CPU copy in a form that safetensors has, and at least in fp32. docs/checkpoint-format.md
-/// describes the forms.
+/// `value`, or else a copy, in a form that safetensors has, and at least in fp32.
+/// docs/checkpoint-format.md describes the forms.
 at::Tensor to_stored(const at::Tensor& value);
 /// The way back, for a value that is to go into `like`. Anything else is returned as it is.
 at::Tensor from_stored(const at::Tensor& stored, const at::Tensor& like);

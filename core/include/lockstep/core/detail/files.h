@@ -13,7 +13,11 @@ namespace lockstep::detail {
 /// The cause of a failure, which naming_file() completes.
 class FileFault : public std::runtime_error {
  public:
-  using std::runtime_error::runtime_error;
+  explicit FileFault(const std::string& cause, bool proves = true)
+      : std::runtime_error(cause), proves_damage(proves) {}
+
+  /// If not, the file may be sound: the system failed to read it, or its format is newer.
+  bool proves_damage;
 };
 
 [[noreturn]] void throw_errno(int code);

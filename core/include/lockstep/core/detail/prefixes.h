@@ -2,9 +2,25 @@
 
 // One StateDict inside another.
 
+#include <lockstep/core/detail/tensors.h>
 #include <lockstep/core/state_dict.h>
 
+#include <functional>
+
 namespace lockstep::detail {
+
+/// Is shown each large tensor of a state as it is read, which may be the live one. Returns what the
+/// StateDict is to hold in its place.
+using Keep = std::function<at::Tensor(const std::string& name, const at::Tensor& value)>;
+
+inline Keep under(const std::string& prefix, const Keep& keep) {
+  return
+      [=](const std::string& name, const at::Tensor& value) { return keep(prefix + name, value); };
+}
+
+inline at::Tensor keep_copy(const std::string& /*name*/, const at::Tensor& value) {
+  return snapshot(value);
+}
 
 /// The entries of `state` that start with `prefix`, without it.
 inline StateDict with_prefix(const StateDict& state, const std::string& prefix) {

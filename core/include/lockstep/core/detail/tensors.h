@@ -59,9 +59,10 @@ inline at::Tensor laid_out(const at::Tensor& value, const at::Tensor& like, c10:
 }
 
 /// A contiguous CPU copy that shares nothing with `value`.
-inline at::Tensor snapshot(const at::Tensor& value, c10::ScalarType dtype) {
-  return value.detach().to(c10::Device(c10::kCPU), dtype, false, true,
-                           c10::MemoryFormat::Contiguous);
+inline at::Tensor snapshot(const at::Tensor& value) {
+  const auto format =
+      value.layout() == c10::kStrided ? c10::MemoryFormat::Contiguous : c10::MemoryFormat::Preserve;
+  return value.detach().to(c10::Device(c10::kCPU), value.scalar_type(), false, true, format);
 }
 
 /// Runs in flat buffers start on a cache line, which also suits 16-byte device accesses.

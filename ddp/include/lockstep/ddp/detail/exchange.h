@@ -14,6 +14,10 @@ namespace lockstep::detail {
 /// counter.
 void broadcast_tensors(const World& world, const std::vector<at::Tensor>& tensors, int root);
 
+/// The same for weights, which are in doubt if a fault interrupts it. Waits for the device.
+void broadcast_weights(const World& world, const std::vector<at::Tensor>& tensors, int root);
+bool weights_in_doubt(const World& world);
+
 /// Fills in the other shards' parts of `wholes`, which are dense, on the world's device, and laid
 /// out like those parameters.
 void exchange_shards(const World& world, const Layout& layout,
@@ -29,5 +33,15 @@ void log(const World& world, const std::string& line);
 
 /// Throws the world's fault, if it has one.
 void check_world(const World& world);
+bool has_failed(const World& world);
+bool has_joined(const World& world);
+
+/// Until the scope ends, `rescue` runs on the host's thread before it is thrown the world's fault,
+/// or another rank's exception. That may happen again at each throw.
+Scope add_rescue(const World& world, std::function<void()> rescue);
+/// Until the scope ends, lockstep-run does not end this rank for another's failure.
+Scope spare_rank(const World& world);
+/// An int32 that the device can read, which is set before transfers are aborted.
+at::Tensor abort_flag(const World& world);
 
 }  // namespace lockstep::detail

@@ -33,6 +33,8 @@ class Replicas : public Peers {
   /// What each rank's reducer has learnt, a row each. A gradient that comes late is rounded
   /// differently, so an exact resume needs this. Rows that do not fit are ignored.
   virtual at::Tensor schedules(const CallSite& site) = 0;
+  /// This rank's row for all of them.
+  virtual at::Tensor own_schedules() = 0;
   virtual void set_schedules(const at::Tensor& all) = 0;
 };
 

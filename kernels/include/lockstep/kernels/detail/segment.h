@@ -75,6 +75,8 @@ struct Blend {
   /// Optional flags on the device. While one is not 0, nothing is done, or `onto` is passed over.
   const double* skip = nullptr;
   const double* overwrite = nullptr;
+  /// While this one is 0, nothing is done.
+  const double* only_if = nullptr;
 };
 
 /// Bytes for copy(). The two runs do not overlap.
@@ -96,6 +98,12 @@ struct ScalerPolicy {
 
 enum class Norm : std::uint8_t { l2, max };
 
+// Note [Aborted steps]
+//
+// On a GPU an update may be queued behind a transfer that is then aborted, which leaves garbage in
+// the gradients. So the host sets a flag in memory that the device can read before it aborts, and
+// pass 1 looks at that. Such a step changes nothing, and does not count.
+
 /// What pass 1 is to conclude from the gradients.
 struct Decision {
   /// True gradient = stored gradient * factor, divided by the loss scale when `scaled`.
@@ -109,6 +117,7 @@ struct Decision {
   /// Ends a step: moves `scale` and `clean_steps` by the policy.
   bool advance_scaler = true;
   ScalerPolicy policy{};
+  const volatile std::int32_t* aborted = nullptr;
 };
 
 /// Stays on the device between the passes. All doubles, so that it is one tensor.
@@ -121,8 +130,10 @@ struct Status {
   double norm = 0;
   /// Stored gradient * multiplier = the true gradient, clipped by norm.
   double multiplier = 1;
-  /// 1 if an element was infinite or NaN, else 0.
+  /// 1 if an element was infinite or NaN, kAborted for an aborted step, else 0.
   double overflow = 0;
 };
+
+inline constexpr double kAborted = 2;
 
 }  // namespace lockstep::kernels

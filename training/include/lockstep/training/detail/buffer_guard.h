@@ -15,10 +15,10 @@ class BufferGuard {
   void accept() { keep(false, nullptr); }
   /// The same for those that the host has written to since the last step, once before the next.
   void before_forward();
-  /// After a step that was attempted. Accepts, or repairs if that flag on the device is set.
+  /// After a step. Accepts, or repairs if that flag on the device is set.
   void end_step(const double* overflow);
-  /// After one that was dropped or given up.
-  void repair();
+  /// For a step that was dropped or given up; or, with a flag, only if that is set.
+  void repair(const double* overflow = nullptr);
 
  private:
   struct Copy {
@@ -30,6 +30,8 @@ class BufferGuard {
     at::Tensor own;
     at::Tensor dense;
     at::Tensor copy;
+    std::uint64_t* kept_stamp;
+    std::uint64_t stamp;
   };
 
   std::vector<Pair> pairs(bool only_written);

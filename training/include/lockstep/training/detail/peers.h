@@ -39,6 +39,8 @@ struct Standing {
   /// A forward may have written to weights, and the host has written to half ones that are frozen.
   std::int64_t forward_writes = 0;
   std::int64_t frozen_writes = 0;
+  /// The front has a failure for all ranks to hear of when the step ends.
+  std::int64_t news = 0;
 };
 
 /// Values that ranks must share, by their names in a message.
@@ -58,6 +60,7 @@ struct Verdict {
   bool host_failed = false;
   /// The replicas were made equal, so the gradients are not those of these weights.
   bool realigned = false;
+  bool any_joined = false;
   /// Why the step cannot go on.
   std::exception_ptr refusal{};
 };
@@ -69,9 +72,10 @@ class Member {
   /// Makes the call that other ranks are in: any rank serves a round, and a joined one all four.
   virtual void follow(Occasion occasion, const CallSite& site) = 0;
   virtual HostCode& host_code() = 0;
+  virtual void repair_buffers(const double* overflow) = 0;
 };
 
-/// The other ranks, as a Step sees them. All but the first three calls are collective. This base
+/// The other ranks, as a Step sees them. All but the first four calls are collective. This base
 /// serves a process that is alone, and has no hooks.
 class Peers {
  public:
@@ -83,6 +87,9 @@ class Peers {
   virtual void check() const {}
   /// Whether gradients may be sent while backward runs. If not, every rank's backward must run.
   virtual bool overlaps() const { return true; }
+
+  /// A batch may have gone through the models of this process's other plugins too, as in a GAN.
+  virtual void repair_others(const double* /*overflow*/) {}
 
   /// `report` is asked again after each round that is served meanwhile.
   virtual Verdict meet(Occasion /*occasion*/, const std::function<Report()>& report,

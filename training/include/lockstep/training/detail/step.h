@@ -26,10 +26,15 @@ class StepHooks {
   virtual ~StepHooks() = default;
   /// Says which hooks and settings there are. Throws to refuse the meeting on all ranks.
   virtual void describe(Occasion /*occasion*/, Report& /*report*/) {}
+  virtual void begin_backward() {}
   virtual void begin_step(HostCode& /*host*/) {}
   virtual void gradients_final(HostCode& /*host*/) {}
   virtual void result_known(HostCode& /*host*/, const StepResult& /*result*/) {}
   virtual void end_step(HostCode& /*host*/, const StepResult& /*result*/) {}
+  /// Collective, before all ranks take a sound one's weights and options.
+  virtual void recover(Peers& /*peers*/, bool /*failed*/) {}
+  /// Collective, if any rank has described news. Throws it.
+  virtual void tell_news(const CallSite& /*site*/) {}
 };
 
 /// What lasts from step to step, and goes into a checkpoint.
@@ -120,11 +125,14 @@ class Step final : private Member, private PlainListener {
   /// What a step leaves to the call that made it.
   struct Ending {
     bool has_hooks = false;
+    /// News waits for the end of a join, since it would end that too early.
+    bool has_news = false;
     /// An optimizer's, which waits for the step's hooks.
     std::exception_ptr failure{};
   };
 
   void follow(Occasion occasion, const CallSite& site) override;
+  void repair_buffers(const double* overflow) override { buffers_.repair(overflow); }
   void before_plain_backward() override;
   void before_plain_gradient() override;
   void after_plain_backward() override;
@@ -136,6 +144,7 @@ class Step final : private Member, private PlainListener {
       return action();
     } catch (...) {
       abandon();
+      buffers_.repair();
       throw;
     }
   }

@@ -1,0 +1,234 @@
+#include <ATen/ops/empty.h>
+#include <c10/core/InferenceMode.h>
+#include <lockstep/core/detail/any_layout.h>
+#include <lockstep/core/detail/text.h>
+#include <lockstep/ddp/detail/exchange.h>
+
+#include "plugin_impl.h"
+#include "state_transfer.h"
+
+namespace lockstep::detail {
+namespace {
+
+namespace fs = std::filesystem;
+
+/// What the writer would refuse stays as it is, for it to name.
+bool is_plain(const at::Tensor& value) {
+  return value.defined() && value.layout() == c10::kStrided && !value.is_quantized() &&
+         !value.is_nested() && !value.is_meta();
+}
+
+at::Tensor keep_shape(const std::string& /*name*/, const at::Tensor& value) {
+  return is_plain(value) ? at::empty(value.sizes(), at::dtype(value.dtype()).device(c10::kMeta))
+                         : value;
+}
+
+at::Tensor keep_nothing(const std::string& /*name*/, const at::Tensor& /*value*/) {
+  return {};
+}
+
+fs::path key_of(const fs::path& root) {
+  return (fs::absolute(root.empty() ? "." : root) / "").lexically_normal();
+}
+
+}  // namespace
+
+Saver::~Saver() {
+  collect_failure();
+  if (failure_)
+    log(plugin_.world, "a background save failed, and no later call reported it: " + *failure_);
+}
+
+/// `alone`, sharded tensors have only their shapes.
+StateDict Saver::read_large(bool alone, const Keep& keep) {
+  StateDict state;
+  for (const auto& [plugin, prefix] : plugin_.checkpointer.family()) {
+    Peers nobody(plugin->work);
+    insert_under(
+        state, prefix,
+        plugin->engine.large_state(alone ? nobody : *plugin->replicas, under(prefix, keep)));
+  }
+  return state;
+}
+
+/// With `noted` it does not communicate.
+StateDict Saver::read_small(HostCode& host, const StateDict* noted) {
+  StateDict state;
+  for (const Checkpointer::Member& member : plugin_.checkpointer.family()) {
+    PluginAccess::Impl& plugin = *member.plugin;
+    host.run([&] {
+      state.tensors[member.prefix + "ddp/schedules"] =
+          noted != nullptr ? plugin.replicas->own_schedules() : plugin.replicas->schedules({});
+      if (noted != nullptr || plugin.world.is_main()) {
+        insert_under(state, member.prefix, plugin.engine.small_state(plugin.step.progress()));
+      }
+    });
+    plugin.checkpointer.added().for_each([&](const Checkpointer::Added& added) {
+      // Tells state that is empty from state that was not saved.
+      state.values[member.prefix + "states/" + added.name] = "";
+      if (added.plugin != nullptr || (noted != nullptr && added.hooks.rescue != Rescue::live))
+        return;
+      host.run([&] { insert_under(state, member.prefix + added.prefix(), added.hooks.save()); });
+    });
+  }
+  return state;
+}
+
+at::Tensor Saver::stage(const std::string& name, const at::Tensor& value) {
+  if (!is_plain(value)) return value;
+  const c10::InferenceMode writable_later(false);
+  at::Tensor& copy = staged_[name];
+  if (!copy.defined() || copy.sizes() != value.sizes() || copy.dtype() != value.dtype()) {
+    copy = at::empty(value.sizes(), at::dtype(value.dtype()).pinned_memory(value.is_cuda()));
+  }
+  if (value.is_cpu() && value.is_contiguous() && !value.is_conj() && !value.is_neg()) {
+    // For large runs of bytes it is faster than copy_().
+    std::copy_n(static_cast<const char*>(value.const_data_ptr()), value.nbytes(),
+                static_cast<char*>(copy.data_ptr()));
+    return copy;
+  }
+  return copy.copy_(value.detach(), /*non_blocking=*/true);
+}
+
+Retention Saver::retention_for(const Path& root) const {
+  const auto saved = saved_.find(key_of(root));
+  return {.follows = saved != saved_.end() ? saved->second : loaded_,
+          .run = run.empty() ? run : c10::str(run, '.', plugin_.checkpointer.loads())};
+}
+
+void Saver::go_on_from(std::int64_t step) {
+  loaded_ = step;
+  saved_.clear();
+}
+
+/// Collective. Whatever goes wrong on rank 0, it takes its part in gathering the shards.
+void Saver::write_now(const Path& root, const StateDict& state, const Retention& retention) {
+  bool gathered = false;
+  const auto fill = [&](const Put& put) {
+    HostCode writer;
+    gathered = true;
+    read_large(false, [&](const std::string& name, const at::Tensor& value) {
+      if (!writer.failed()) writer.run([&] { put(name, value); });
+      return at::Tensor();
+    });
+    // A fault while the device was being read may have left garbage.
+    check_world(plugin_.world);
+    writer.rethrow();
+  };
+  HostCode writer;
+  if (plugin_.world.is_main()) {
+    writer.run([&] { write_checkpoint(root, plugin_.steps(), state, retention, fill); });
+  }
+  if (!gathered) read_large(false, keep_nothing);
+  writer.rethrow();
+}
+
+fs::path Saver::save(const Path& root, const SaveOptions& options, const CallSite& site) {
+  const World& world = plugin_.world;
+  Checkpointer& checkpointer = plugin_.checkpointer;
+  require(options.keep_last >= 0, "keep_last is ", options.keep_last,
+          "; it must be 0 (all) or more");
+  const auto at_rest = checkpointer.rest(options.background ? "save(background)" : "save()", site);
+  for (const auto& [plugin, prefix] : checkpointer.family()) {
+    const auto early = first_problem(world, "save()", plugin->step.why_unfinished("save()"), site);
+    require(!early, early.value_or(""));
+    plugin->replicas->compare("save()", plugin->steps(), site);
+  }
+
+  StateDict state;
+  const auto collect = [&] {
+    HostCode& host = plugin_.step.host_code();
+    const bool stages = options.background && world.is_main();
+    const Keep staged = std::bind_front(&Saver::stage, this);
+    state = read_small(host, nullptr);
+    for (auto& [name, tensor] : state.tensors) {
+      if (stages) host.run([&, &key = name, &value = tensor] { value = staged(key, value); });
+    }
+    if (options.background || world.is_main()) {
+      insert_under(state, "",
+                   read_large(!options.background, stages            ? staged
+                                                   : world.is_main() ? keep_shape
+                                                                     : keep_nothing));
+    }
+    // Reading it waits for the copies from the device.
+    if (stages) plugin_.engine.loss_scale();
+  };
+  Checkpointer::throw_if(checkpointer.attempt("collecting a checkpoint", true, collect, site));
+  insert_under(state, "random/", gather_random_state(world, site));
+
+  Retention retention = retention_for(root);
+  retention.keep_last = options.keep_last;
+  retention.metric = options.metric;
+  // From here on, a survivor of rank 0 takes a checkpoint of this step for this one.
+  const std::int64_t before = retention.follows.value_or(-1);
+  saved_[key_of(root)] = plugin_.steps();
+  Path path = checkpoint_path(root, plugin_.steps());
+  if (options.background) {
+    std::erase_if(staged_, [&](const auto& one) { return !state.tensors.contains(one.first); });
+    pending_.emplace(root, before);
+    if (world.is_main()) {
+      writing_ = std::async(std::launch::async, [=, step = plugin_.steps(),
+                                                 folder = root.empty() ? root : key_of(root)] {
+        write_checkpoint(folder, step, state, retention);
+      });
+    }
+  } else if (const auto problem = checkpointer.attempt(
+                 "writing a checkpoint", true, [&] { write_now(root, state, retention); }, site)) {
+    saved_[key_of(root)] = before;
+    throw CheckpointError(*problem);
+  }
+  return world.broadcast(path.string(), 0, site);
+}
+
+void Saver::collect_failure() {
+  if (!writing_.valid()) return;
+  const Scope spared = spare_rank(plugin_.world);
+  try {
+    writing_.get();
+  } catch (const std::exception& error) {
+    failure_ = error.what();
+  }
+}
+
+void Saver::describe(Occasion /*occasion*/, Report& report) {
+  if (writing_.valid() && writing_.wait_for(Seconds(0)) == std::future_status::ready)
+    collect_failure();
+  report.standing.news = failure_.has_value();
+}
+
+void Saver::wait(const CallSite& site) {
+  if (!pending_) return;
+  {
+    const Scope section = plugin_.world.long_section("writing a checkpoint");
+    collect_failure();
+  }
+  const auto problem = first_problem(plugin_.world, "the end of a background save", failure_, site);
+  const auto [root, before] = *std::exchange(pending_, std::nullopt);
+  failure_.reset();
+  if (!problem) return;
+  saved_[key_of(root)] = before;
+  throw CheckpointError("a background save failed: " + *problem);
+}
+
+std::optional<fs::path> Saver::save_alone(const Path& root, const StateDict& noted) {
+  collect_failure();
+  Retention retention = retention_for(root);
+  // It was never compared with the other replicas, so it takes no regular one's place.
+  retention.keep_last = 0;
+  if (has_reached(root, plugin_.steps(), retention)) return std::nullopt;
+  HostCode host;
+  StateDict state = read_small(host, &noted);
+  host.rethrow();
+  insert_under(state, "", read_large(true, keep_shape));
+  for (const auto& [name, tensor] : noted.tensors) state.tensors[name] = to_stored(tensor);
+  state.values.insert(noted.values.begin(), noted.values.end());
+  state.values[kRescuer] = retention.run;
+  return write_checkpoint(root, plugin_.steps(), state, retention, [&](const Put& put) {
+    read_large(true, [&](const std::string& name, const at::Tensor& value) {
+      if (!noted.tensors.contains(name)) put(name, value);
+      return at::Tensor();
+    });
+  });
+}
+
+}  // namespace lockstep::detail
