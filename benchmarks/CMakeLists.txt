@@ -15,7 +15,7 @@ lockstep_use_pch(lockstep-bench-passes)
 
 find_package(nlohmann_json 3.9 REQUIRED)
 add_executable(lockstep-bench-worker
-  worker/main.cpp worker/products.cpp worker/state.cpp worker/step.cpp worker/stock_step.cpp
+  worker/main.cpp worker/products.cpp worker/saves.cpp worker/state.cpp worker/step.cpp worker/stock_step.cpp
   worker/streams.cpp worker/tail.cpp)
 target_include_directories(lockstep-bench-worker
   PRIVATE . "${PROJECT_SOURCE_DIR}/ddp/src/backend/gloo_declarations"

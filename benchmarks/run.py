@@ -6,6 +6,7 @@ import os
 import platform
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -22,6 +23,8 @@ Results = dict[str, dict[str, Any]]
 SMALL = {"blocks": 4, "flows": 2, "layers": 2, "split_every": 4, "width": 64}
 PAPER = {"blocks": 8, "flows": 6, "layers": 2, "split_every": 4, "width": 256}
 NARROW = PAPER | {"width": 32}
+# 50 million parameters.
+MEDIUM = PAPER | {"width": 104}
 TOY = SMALL | {"blocks": 2, "width": 8}
 # A model without blocks is a WaveGlow.
 WAVEGLOW = {"flows": 12, "layers": 8, "width": 256}
@@ -61,6 +64,9 @@ CEILINGS = {
     "operators_flowavenet": 4000,
     "operators_waveglow": 2200,
     "tail_bookkeeping_over_control": 1.5,
+    "save_stall_copies": 2,
+    "save_stall_copies_o2": 2,
+    "rescue_step_time": 1.01,
 }
 
 # Half weights and gradients take 4 bytes a parameter; masters and two moments take 12, over N.
@@ -241,6 +247,44 @@ def state(bench: Bench) -> Results:
     return results
 
 
+def saves(bench: Bench) -> Results:
+    """A background save's stall over one memcpy of the state, and a blocking save's memory."""
+
+    def measure(**job: bool) -> list[Sample]:
+        contender = bench.contender("lockstep", "saves", bench.ranks, model=MEDIUM, **job)
+        return bench.race({"": contender}, 5, 1)[""]
+
+    results = {}
+    for key, job in (
+        ("", {}),
+        ("_o2", {"half": True}),
+        ("_sharded", {"half": True, "sharded": True}),
+    ):
+        samples = measure(**job)
+        stalls = [s["seconds"] / s["copy_seconds"] for s in samples]
+        results[f"save_stall_copies{key}"] = spread(stalls) | {
+            name: column(samples, name) for name in ("seconds", "state_bytes")
+        }
+    samples = measure(half=True, sharded=True, blocking=True)
+    results["save_sharded_growth_bytes"] = column(samples, "growth_bytes")
+    results["save_sharded_seconds"] = column(samples, "seconds")
+    return results
+
+
+def rescue(bench: Bench) -> Results:
+    """A step with rescue checkpoints on, over one without. Many tiny tensors are the worst case."""
+    job = {"model": PAPER | {"width": 4}, "frames": 1}
+    with tempfile.TemporaryDirectory() as folder:
+        samples = bench.race(
+            {
+                name: bench.contender("lockstep", "step", bench.ranks, rescue=root, **job)
+                for name, root in (("on", folder), ("off", ""))
+            },
+            201,
+        )
+    return {"rescue_step_time": ratio(samples["on"], samples["off"])}
+
+
 def passes(bench: Bench) -> Results:
     """The kernels alone, under Google Benchmark, which shuffles the repetitions."""
     command = [
@@ -276,6 +320,8 @@ SUITES: dict[str, Callable[[Bench], Results]] = {
     "step_paper_half": partial(step, "step_paper_half", PAPER, 62, True),
     "overheads": overheads,
     "state": state,
+    "saves": saves,
+    "rescue": rescue,
     "passes": passes,
 }
 

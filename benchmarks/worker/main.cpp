@@ -43,6 +43,8 @@ std::unique_ptr<Workload> make_workload(const nlohmann::json& settings) {
           .capture = settings.value("capture", false),
           .overlap = settings.value("overlap", false),
           .count = settings.value("count", false),
+          .blocking = settings.value("blocking", false),
+          .rescue = settings.value("rescue", ""),
           .lr = settings.at("lr"),
           .clips = settings.value("batch", 1L),
           .frames = settings.value("frames", 0L),
@@ -65,6 +67,7 @@ std::unique_ptr<Workload> make_workload(const nlohmann::json& settings) {
       {"step", job.stock ? make_stock_step : make_step},
       {"bookkeeping", make_bookkeeping},
       {"state", make_state},
+      {"saves", make_saves},
       {"bandwidth", make_bandwidth},
       {"products", make_products},
       {"checksums", make_checksums}};

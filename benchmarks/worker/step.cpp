@@ -74,6 +74,7 @@ class Step final : public Workload {
         optimizer_(model_->parameters(), job.lr),
         plugin_(world_, *model_, optimizer_, step_options(job, *model_)),
         batch_(job.frames, job.device, job.clips) {
+    if (!job.rescue.empty()) plugin_.rescue_to(job.rescue);
     if (job.capture) {
       captured_ = plugin_.capture([this](const std::vector<at::Tensor>& batch) {
         return std::vector{model_->loss(batch[0], batch[1])};

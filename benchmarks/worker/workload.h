@@ -23,6 +23,10 @@ struct Job {
   bool capture = false;
   bool overlap = false;
   bool count = false;
+  /// For a save: not in the background.
+  bool blocking = false;
+  /// For a step: with rescue checkpoints on, which would go to this folder.
+  std::string rescue{};
   double lr = 0;
   std::int64_t clips = 1;
   std::int64_t frames = 0;
@@ -50,6 +54,8 @@ std::unique_ptr<Workload> make_stock_step(const Job& job);
 std::unique_ptr<Workload> make_bookkeeping(const Job& job);
 /// The growth of the CPU's heap from making the model and training it at O2.
 std::unique_ptr<Workload> make_state(const Job& job);
+/// How long a save keeps the loop waiting, and how much memory it takes.
+std::unique_ptr<Workload> make_saves(const Job& job);
 /// The bytes a second of LibTorch's simplest loops, over `elements` floats.
 std::unique_ptr<Workload> make_bandwidth(const Job& job);
 /// The floating-point operations a second of a plain product of two `elements`-sized matrices.
