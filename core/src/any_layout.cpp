@@ -1,8 +1,10 @@
+#include <ATen/TensorOperators.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/sparse_coo_tensor.h>
 #include <ATen/ops/tensor.h>
 #include <ATen/ops/view_as_complex.h>
 #include <ATen/ops/view_as_real.h>
+#include <c10/core/GradMode.h>
 #include <c10/core/InferenceMode.h>
 #include <lockstep/core/detail/any_layout.h>
 #include <lockstep/core/detail/tensors.h>
