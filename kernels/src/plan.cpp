@@ -142,25 +142,26 @@ const Plan& Plan::for_checksums(std::span<const std::span<std::byte>> buffers) {
 }
 
 void Plan::clear() {
-  tasks_.clear();
+  count_ = 0;
   chunks_ = 0;
   elements_ = 0;
 }
 
 Task& Plan::append(const Segment& segment, bool needs_source) {
-  Task& task = tasks_.emplace_back(Task{.grad = segment.grad,
-                                        .weight = segment.weight,
-                                        .master = segment.master,
-                                        .first = segment.state[0],
-                                        .second = segment.state[1],
-                                        .second_peak = segment.state[2],
-                                        .size = segment.size,
-                                        .first_chunk = chunks_,
-                                        .first_element = elements_,
-                                        .grad_type = segment.grad_type,
-                                        .weight_type = segment.weight_type,
-                                        .onto_type = segment.grad_type,
-                                        .coefficients = {}});
+  // The last plan's task is overwritten, since making a new one costs as much as a tiny update.
+  if (count_ == tasks_.size()) tasks_.emplace_back();
+  Task& task = tasks_[count_++];
+  task.grad = segment.grad;
+  task.weight = segment.weight;
+  task.master = segment.master;
+  task.first = segment.state[0];
+  task.second = segment.state[1];
+  task.second_peak = segment.state[2];
+  task.size = segment.size;
+  task.first_chunk = chunks_;
+  task.first_element = elements_;
+  task.grad_type = task.onto_type = segment.grad_type;
+  task.weight_type = segment.weight_type;
   require(segment.size >= 0, "has a negative size");
   require(segment.size == 0 || segment.grad != nullptr || !needs_source, "has no gradient");
   chunks_ += chunks_in(segment.size);
@@ -170,7 +171,7 @@ Task& Plan::append(const Segment& segment, bool needs_source) {
 
 void Plan::require(bool condition, const char* fault) const {
   if (condition) return;
-  throw UsageError("[kernels] Segment " + std::to_string(tasks_.size() - 1) + " " + fault + ".");
+  throw UsageError("[kernels] Segment " + std::to_string(count_ - 1) + " " + fault + ".");
 }
 
 }  // namespace lockstep::kernels

@@ -21,7 +21,7 @@ class Plan {
   const Plan& for_copy(std::span<const Copy> copies);
   const Plan& for_checksums(std::span<const std::span<std::byte>> buffers);
 
-  std::span<const Task> tasks() const { return tasks_; }
+  std::span<const Task> tasks() const { return {tasks_.data(), count_}; }
   std::int64_t chunks() const { return chunks_; }
   std::int64_t elements() const { return elements_; }
 
@@ -31,6 +31,7 @@ class Plan {
   void require(bool condition, const char* fault) const;
 
   std::vector<Task> tasks_;
+  std::size_t count_ = 0;
   std::int64_t chunks_ = 0;
   std::int64_t elements_ = 0;
 };

@@ -29,6 +29,7 @@ struct Task {
   Type grad_type;
   Type weight_type;
   Type onto_type;
+  /// Set only for an update.
   Coefficients<double> coefficients;
 };
 
