@@ -23,7 +23,7 @@ Results = dict[str, dict[str, Any]]
 SMALL = {"blocks": 4, "flows": 2, "layers": 2, "split_every": 4, "width": 64}
 PAPER = {"blocks": 8, "flows": 6, "layers": 2, "split_every": 4, "width": 256}
 NARROW = PAPER | {"width": 32}
-# 50 million parameters.
+# 61 million parameters.
 MEDIUM = PAPER | {"width": 104}
 TOY = SMALL | {"blocks": 2, "width": 8}
 # A model without blocks is a WaveGlow.

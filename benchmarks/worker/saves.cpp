@@ -41,7 +41,8 @@ class Saves final : public Workload {
   }
 
   Sample sample() override {
-    const double copy = blocking_ ? 0 : copy_seconds();
+    // The slowest rank's sample counts, so all need rank 0's time.
+    const double copy = blocking_ ? 0 : world_.mean(copy_seconds(), world_.is_main() ? 1 : 0);
     world_.barrier();
     const double resident = resident_bytes("VmRSS:");
     // Starts the peak afresh.
