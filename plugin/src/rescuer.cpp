@@ -101,8 +101,7 @@ std::vector<std::int64_t> Rescuer::outline() const {
 std::uint64_t Rescuer::stamps() const {
   std::uint64_t sum = 0;
   for (const auto& [plugin, prefix] : plugin_.checkpointer.family()) {
-    for (const NamedTensor& entry : plugin->parameters.parameters()) sum += stamp_of(entry.tensor);
-    sum -= plugin->swaps.stamps();
+    sum += stamps_of(plugin->parameters) - plugin->swaps.stamps();
   }
   return sum;
 }

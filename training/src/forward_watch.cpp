@@ -15,9 +15,9 @@ void restore_type(const at::Tensor& tensor, c10::ScalarType dtype) {
 
 }  // namespace
 
-std::uint64_t ForwardWatch::stamps() const {
+std::uint64_t stamps_of(const Parameters& parameters) {
   std::uint64_t sum = 0;
-  for (const NamedTensor& entry : parameters_.parameters()) sum += stamp_of(entry.tensor);
+  for (const NamedTensor& entry : parameters.parameters()) sum += stamp_of(entry.tensor);
   return sum;
 }
 

@@ -5,6 +5,9 @@
 
 namespace lockstep::detail {
 
+/// Changes when any parameter's stamp_of() does.
+std::uint64_t stamps_of(const Parameters& parameters);
+
 /// Notices that a forward has written to weights. Each rank does so from its own batch, so the
 /// replicas may then differ. Under autocast it may also have given them another type, which is
 /// undone.
@@ -26,7 +29,7 @@ class ForwardWatch {
   void end_step();
 
  private:
-  std::uint64_t stamps() const;
+  std::uint64_t stamps() const { return stamps_of(parameters_); }
 
   const Parameters& parameters_;
   const Layout& layout_;
