@@ -188,23 +188,24 @@ void Weights::publish(const Indices& indices) {
 void Weights::gather(Peers& peers, const Indices& indices,
                      const std::function<at::Tensor(std::size_t)>& part,
                      const std::function<void(std::size_t, const at::Tensor&)>& use) const {
+  if (!layout_.sharded()) {
+    for (const std::size_t i : indices) use(i, shaped(part(i), parameters_[i].tensor));
+    return;
+  }
   // In batches, since the whole state not fitting on one device is why it was sharded.
   constexpr std::int64_t kBatchElements = std::int64_t{1} << 23;
   for (auto next = indices.begin(); next != indices.end();) {
     Indices batch;
     std::vector<at::Tensor> flats;
     for (std::int64_t size = 0; next != indices.end() && size < kBatchElements; ++next) {
-      at::Tensor whole = part(*next);
-      if (layout_.sharded()) {
-        const at::Tensor piece =
-            std::exchange(whole, whole.new_empty({parameters_[*next].tensor.numel()}));
-        whole.narrow(0, layout_.own(*next).begin, piece.numel()).copy_(piece);
-      }
+      const at::Tensor piece = part(*next);
+      const at::Tensor whole = piece.new_empty({parameters_[*next].tensor.numel()});
+      whole.narrow(0, layout_.own(*next).begin, piece.numel()).copy_(piece);
       size += whole.numel();
       batch.push_back(*next);
       flats.push_back(whole);
     }
-    if (layout_.sharded()) peers.gather_shards(batch, flats);
+    peers.gather_shards(batch, flats);
     for (std::size_t k = 0; k < batch.size(); ++k) {
       use(batch[k], shaped(flats[k], parameters_[batch[k]].tensor));
     }
