@@ -3,7 +3,9 @@
 #include <ATen/Functions.h>
 #include <benchmark/benchmark.h>
 #include <lockstep/kernels/detail/passes.h>
+#include <lockstep/kernels/detail/rules.h>
 #include <torch/cuda.h>
+#include <torch/optim/adam.h>
 
 #include <limits>
 
@@ -11,8 +13,6 @@
 
 namespace lockstep::benchmarks {
 namespace {
-
-constexpr kernels::Hyper kAdam{.lr = 1e-3, .beta1 = 0.9, .beta2 = 0.999, .eps = 1e-8};
 
 c10::Device best_device() {
   return torch::cuda::is_available() ? c10::Device(at::kCUDA, 0) : c10::Device(at::kCPU);
@@ -68,20 +68,21 @@ void two_passes(benchmark::State& state, at::ScalarType dtype) {
                         .state = {t.firsts[i].data_ptr(), t.seconds[i].data_ptr()},
                         .size = t.grads[i].numel(),
                         .grad_type = kernels::type_of(dtype),
-                        .weight_type = kernels::type_of(dtype),
-                        .hyper = kAdam});
+                        .weight_type = kernels::type_of(dtype)});
   }
   kernels::Passes passes(best_device());
+  std::int64_t step = 0;
   time_steps(state, t, [&] {
     passes.measure(segments, {.max_norm = 1});
-    passes.update(segments, std::numeric_limits<double>::infinity());
-    for (auto& segment : segments) ++segment.step;
+    passes.update(segments, std::array{kernels::make_recipe<kernels::AdamRule>({}, ++step)},
+                  std::numeric_limits<double>::infinity());
   });
 }
 
 void libtorch_fused(benchmark::State& state, at::ScalarType dtype) {
   const Tensors t(dtype);
   const bool half = dtype != at::kFloat;
+  const torch::optim::AdamOptions adam;
   std::vector<at::Tensor> grads;
   std::vector<at::Tensor> steps;
   for (const auto& grad : t.grads) {
@@ -97,8 +98,9 @@ void libtorch_fused(benchmark::State& state, at::ScalarType dtype) {
     const auto norm = at::stack(at::_foreach_norm(grads)).norm();
     at::_foreach_mul_(grads, (norm + 1e-6).reciprocal().clamp_max(1));
     at::_foreach_add_(steps, 1);
-    at::_fused_adam_(t.masters, grads, t.firsts, t.seconds, {}, steps, kAdam.lr, kAdam.beta1,
-                     kAdam.beta2, /*weight_decay=*/0, kAdam.eps, /*amsgrad=*/false,
+    at::_fused_adam_(t.masters, grads, t.firsts, t.seconds, {}, steps, adam.lr(),
+                     std::get<0>(adam.betas()), std::get<1>(adam.betas()), adam.weight_decay(),
+                     adam.eps(), /*amsgrad=*/false,
                      /*maximize=*/false, /*grad_scale=*/{}, overflow);
     if (half) at::_foreach_copy_(t.weights, t.masters);
   });

@@ -19,8 +19,9 @@ else()
 endif()
 
 if(LOCKSTEP_CUDA)
-  target_sources(lockstep_kernels PRIVATE src/cuda/cuda_backend.cpp src/cuda/launch.cu)
-  set_source_files_properties(src/cuda/launch.cu PROPERTIES SKIP_PRECOMPILE_HEADERS ON
+  set(launches src/cuda/launch.cu src/cuda/launch_update.cu)
+  target_sources(lockstep_kernels PRIVATE src/cuda/cuda_backend.cpp ${launches})
+  set_source_files_properties(${launches} PROPERTIES SKIP_PRECOMPILE_HEADERS ON
     COMPILE_OPTIONS "-fmad=false;-ftz=true;-prec-div=true;-prec-sqrt=true")
   set_target_properties(lockstep_kernels PROPERTIES CUDA_STANDARD 17)
   target_link_libraries(lockstep_kernels PRIVATE lockstep::cuda)

@@ -109,7 +109,8 @@ StateDict Amp::state_dict() {
   Impl& self = impl();
   self.step.rest("state_dict()", {});
   if (const auto reason = self.step.why_unfinished("state_dict()")) throw UsageError(*reason);
-  StateDict state = self.engine.large_state(self.alone, lockstep::detail::keep_copy);
+  StateDict state;
+  self.engine.large_state(self.alone, "", lockstep::detail::copying_into(state));
   lockstep::detail::insert_under(state, "", self.engine.small_state(self.step.progress()));
   return state;
 }
@@ -140,6 +141,14 @@ void Amp::detach() {
   impl_.reset();
 }
 
+std::vector<at::Tensor> Amp::trained() const {
+  std::vector<at::Tensor> tensors;
+  for (const auto& entry : impl().parameters.parameters()) {
+    if (entry.optimizer >= 0) tensors.push_back(entry.tensor);
+  }
+  return tensors;
+}
+
 Amp initialize(const ModelRef& model, torch::optim::Optimizer& optimizer, const Options& options) {
   return {model, optimizer, options};
 }
@@ -148,13 +157,12 @@ double clip_grad_norm_(Amp& amp, double max_norm, GradNorm norm) {
   require(max_norm > 0, "max_norm is ", max_norm, "; it must be positive");
   if (!amp.finalize_gradients()) return 0;
   return torch::nn::utils::clip_grad_norm_(
-      amp.master_params(), max_norm,
-      norm == GradNorm::l2 ? 2 : std::numeric_limits<double>::infinity());
+      amp.trained(), max_norm, norm == GradNorm::l2 ? 2 : std::numeric_limits<double>::infinity());
 }
 
 void clip_grad_value_(Amp& amp, double max_value) {
   require(max_value > 0, "max_value is ", max_value, "; it must be positive");
-  if (amp.finalize_gradients()) torch::nn::utils::clip_grad_value_(amp.master_params(), max_value);
+  if (amp.finalize_gradients()) torch::nn::utils::clip_grad_value_(amp.trained(), max_value);
 }
 
 }  // namespace lockstep::amp

@@ -86,10 +86,16 @@ Config::Config(const Options& given, const Parameters& parameters, bool sharded)
   check_amp_options(options);
   check_patterns(options, parameters);
   for (const torch::optim::Optimizer& optimizer : parameters.optimizers()) {
-    require(!sharded || lockstep::detail::fused_rule(optimizer), "the state of ",
-            lockstep::detail::type_name(optimizer),
-            " cannot be sharded; use exactly Adam, AdamW or SGD on real parameters, or turn "
-            "shard_optimizer off");
+    const auto* rule = lockstep::detail::fused_rule(optimizer);
+    const std::string type = lockstep::detail::type_name(optimizer);
+    require(rule != nullptr || !(sharded || options.compact_masters), "the state of ", type,
+            " cannot be ", sharded ? "sharded" : "compact",
+            "; use exactly Adam, AdamW, SGD, RMSprop, Adagrad or Lamb on real parameters, or turn ",
+            sharded ? "shard_optimizer" : "compact_masters", " off");
+    require(!options.compact_moments || (rule != nullptr && rule->codes), "the moments of ", type,
+            " cannot be compact; use exactly Adam, AdamW, SGD or Lamb on real parameters, or turn "
+            "compact_moments off");
+    needs_norms = needs_norms || (rule != nullptr && rule->needs_norms);
   }
 
   const OptLevel level = options.opt_level;
@@ -101,6 +107,11 @@ Config::Config(const Options& given, const Parameters& parameters, bool sharded)
   if (level == OptLevel::O1 || level == OptLevel::O2) autocast = half;
   keep_norms = options.keep_norms_fp32.value_or(level != OptLevel::O3);
   masters = options.master_weights.value_or(level == OptLevel::O2);
+  require(!options.compact_masters || masters,
+          "compact_masters is set, and there are no masters; use O2, or turn it off");
+  require(!options.compact_masters || half == c10::kBFloat16,
+          "compact_masters needs bf16 weights, which are the upper half of their masters; use "
+          "half_dtype = kBFloat16, or turn it off");
   scale = options.loss_scale.value_or(autocast == c10::kHalf ? LossScale{} : LossScale::fixed(1));
   check_scale(scale);
   scaled = scale.dynamic || scale.initial != 1;
@@ -131,15 +142,16 @@ bool Config::casts(const NamedTensor& entry, bool is_buffer) const {
 }
 
 lockstep::detail::StepOptions Config::step_options() const {
-  return {.accumulation_steps = options.accumulation_steps,
-          .summed = options.summed_loss,
-          .max_consecutive_skips = options.max_consecutive_skips,
-          .scaled = scaled,
-          .masters = masters,
-          .fuses = true,
-          .deferred = deferred,
-          .layout = {.widen = options.fp32_gradients},
-          .log = options.log};
+  return {
+      .accumulation_steps = options.accumulation_steps,
+      .summed = options.summed_loss,
+      .max_consecutive_skips = options.max_consecutive_skips,
+      .scaled = scaled,
+      .masters = masters,
+      .fuses = true,
+      .deferred = deferred,
+      .layout = {.widen = options.fp32_gradients, .grain = needs_norms ? kernels::kChunkSize : 1},
+      .log = options.log};
 }
 
 std::vector<std::string> Config::describe() const {
@@ -149,6 +161,8 @@ std::vector<std::string> Config::describe() const {
           c10::str("keep_norms_fp32 = ", keep_norms),
           "keep_fp32 = {" + c10::Join(", ", options.keep_fp32) + "}",
           c10::str("master_weights = ", masters),
+          c10::str("compact_masters = ", options.compact_masters),
+          c10::str("compact_moments = ", options.compact_moments),
           c10::str("loss_scale = ", exact(scale.initial), scale.dynamic ? ", dynamic" : ", fixed"),
           c10::str("loss_scale factors = ", exact(scale.growth_factor), " every ",
                    scale.growth_interval, " and ", exact(scale.backoff_factor)),

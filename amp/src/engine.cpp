@@ -31,7 +31,7 @@ Engine::Engine(const Config& config, Workspace& work)
       gradients_(work.gradients),
       passes_(parameters_.device()),
       weights_(config, work),
-      fused_(work, weights_),
+      fused_(config, work, weights_),
       frozen_(config, work, weights_) {
   const PlainMath plain;
   scaler()[0].fill_(config.scale.initial);
@@ -141,6 +141,11 @@ std::vector<at::Tensor> Engine::master_params() {
   lockstep::detail::require(!layout_.sharded() || !config_.masters,
                             "the masters are sharded over ranks; after finalize_gradients(), the "
                             "model's own parameters hold the same gradients");
+  lockstep::detail::require(
+      !config_.options.compact_masters,
+      "compact masters are no tensors of their own; after finalize_gradients(), "
+      "the model's own parameters hold the same gradients, and weights() gives the masters' "
+      "values");
   refresh();
   std::vector<at::Tensor> tensors;
   Indices mastered;
@@ -223,13 +228,13 @@ void Engine::widen_written(Peers& peers, const CallSite& site) {
       ". To have that from the start, name them in keep_fp32");
 }
 
-Engine::Update Engine::update(double factor, bool is_final, std::int64_t number) {
+Engine::Update Engine::update(Peers& peers, double factor, bool is_final, std::int64_t number) {
   using lockstep::detail::Outcome;
   const PlainMath plain;
   frozen_.probe();
   // A precision scope around the step may have turned it off.
   if (widening_) set_widening(true);
-  const FusedState::Tables& tables = fused_.plan(number);
+  const auto& [tables, recipes] = fused_.plan(number);
   Update update;
   for (std::size_t o = 0; o < parameters_.optimizers().size(); ++o) {
     if (!fused_.is_fused(o)) update.unfused.push_back(parameters_.optimizers()[o]);
@@ -239,7 +244,9 @@ Engine::Update Engine::update(double factor, bool is_final, std::int64_t number)
   update.outcome = std::make_shared<Outcome>(Outcome::Kind::attempted, number, status());
   fused_.await(update.outcome);
   for (const auto& table : tables) {
-    passes_.update(table, config_.options.max_grad_value.value_or(kNoLimit));
+    if (table.empty()) continue;
+    passes_.update(table, recipes, config_.options.max_grad_value.value_or(kNoLimit),
+                   [&](const at::Tensor& sums) { peers.add_shards(sums); });
   }
   // The kernels bypass autograd, which must still notice a graph that saved the old weights.
   for (const std::size_t i : fused_.planned()) {

@@ -14,7 +14,6 @@ namespace {
 using lockstep::detail::insert_under;
 using lockstep::detail::load_archive;
 using lockstep::detail::save_archive;
-using lockstep::detail::under;
 using lockstep::detail::with_prefix;
 
 const at::Tensor& stored_vector(const StateDict& state, const std::string& name,
@@ -39,6 +38,11 @@ std::string archive_name(std::size_t optimizer) {
   return c10::str("optimizers/archive", optimizer);
 }
 
+CheckpointError unreadable(std::size_t optimizer, const std::exception& error) {
+  return CheckpointError{
+      c10::str("optimizer ", optimizer, " cannot read its state: ", error.what())};
+}
+
 }  // namespace
 
 /// The optimizers' kinds, without namespaces, and their groups.
@@ -56,7 +60,8 @@ std::string Engine::describe_groups() const {
 
 StateDict Engine::weights(Peers& peers) {
   refresh();
-  StateDict weights = weights_.read(peers, lockstep::detail::keep_copy);
+  StateDict weights;
+  weights_.read(peers, "", lockstep::detail::copying_into(weights));
   for (const std::size_t i : parameters_.present()) {
     if (parameters_.is_orphan(i)) weights.tensors.erase(parameters_[i].name);
   }
@@ -85,12 +90,10 @@ Scope Engine::fp32_weights(Peers& peers) {
   });
 }
 
-StateDict Engine::large_state(Peers& peers, const Keep& keep) {
-  StateDict state;
+void Engine::large_state(Peers& peers, const std::string& prefix, const Sink& sink) {
   refresh();
-  insert_under(state, "model/", weights_.read(peers, under("model/", keep)));
-  insert_under(state, "moments/", fused_.read(peers, under("moments/", keep)));
-  return state;
+  weights_.read(peers, prefix + "model/", sink);
+  fused_.read(peers, prefix + "moments/", sink);
 }
 
 StateDict Engine::small_state(const Progress& progress) {
@@ -99,6 +102,7 @@ StateDict Engine::small_state(const Progress& progress) {
   frozen_.look();
   const Optimizers& optimizers = parameters_.optimizers();
   state.values["optimizers/groups"] = describe_groups();
+  if (fused_.format() > 1) state.values["optimizers/format"] = std::to_string(fused_.format());
   state.tensors["optimizers/options"] =
       at::tensor(lockstep::detail::read_options(optimizers), c10::kDouble);
   for (std::size_t o = 0; o < optimizers.size(); ++o) {
@@ -129,6 +133,26 @@ StateDict Engine::small_state(const Progress& progress) {
         entry.history == History::replaced ? "replaced" : "resized";
   }
   state.tensors["amp/managed"] = at::tensor(managed, c10::kLong);
+  return state;
+}
+
+StateDict Engine::with_present_names(StateDict state, bool to_resume) {
+  state = renamed(std::move(state), to_resume);
+  const auto groups = state.values.find("optimizers/groups");
+  if (!to_resume || groups == state.values.end() || groups->second != describe_groups())
+    return state;
+  // Format 1 has RMSprop's and Adagrad's own archives.
+  for (std::size_t o = 0; o < parameters_.optimizers().size(); ++o) {
+    if (!fused_.is_fused(o) || !state.tensors.contains(archive_name(o))) continue;
+    const at::Tensor bytes = stored_vector(state, archive_name(o), c10::kByte, std::nullopt);
+    refresh();
+    try {
+      insert_under(state, "moments/", fused_.read_archive(o, bytes));
+    } catch (const std::exception& error) {
+      throw unreadable(o, error);
+    }
+    state.tensors.erase(archive_name(o));
+  }
   return state;
 }
 
@@ -184,7 +208,7 @@ void Engine::check_state(const StateDict& state, std::int64_t steps) {
       load(bytes);
     } catch (const std::exception& error) {
       load(before);
-      throw CheckpointError(c10::str("optimizer ", o, " cannot read its state: ", error.what()));
+      throw unreadable(o, error);
     }
     load(before);
   }

@@ -3,61 +3,84 @@
 #include <ATen/ops/scalar_tensor.h>
 #include <lockstep/amp/detail/fused_state.h>
 
+#include <algorithm>
+
 namespace lockstep::amp::detail {
 namespace {
 
-using kernels::Rule;
+using kernels::kMostMoments;
 
-const char* moment_name(Rule rule, std::size_t moment) {
-  constexpr std::array kAdam{"/exp_avg", "/exp_avg_sq", "/max_exp_avg_sq"};
-  return rule == Rule::sgd ? "/momentum_buffer" : kAdam.at(moment);
-}
-
-std::size_t most_moments(Rule rule) {
-  return rule == Rule::sgd ? 1 : 3;
+/// Undefined if it is missing.
+at::Tensor stored_part(const StateDict& state, const std::string& parameter, const char* part) {
+  const auto found =
+      part != nullptr ? state.tensors.find(parameter + '/' + part) : state.tensors.end();
+  return found != state.tensors.end() ? found->second : at::Tensor();
 }
 
 }  // namespace
 
-/// What `keep` makes of each parameter's whole moments, where it has any.
-std::vector<std::optional<Moments>> FusedState::gather(
-    Peers& peers, const std::function<at::Tensor(std::size_t, int, const at::Tensor&)>& keep,
-    std::optional<std::size_t> only) {
-  adopt();
-  std::vector<Moments> all(entries_.size());
-  std::vector<std::optional<Moments>> result(entries_.size());
+Indices FusedState::with_entries() const {
+  Indices indices;
   for (std::size_t i = 0; i < entries_.size(); ++i) {
-    if (only.value_or(i) == i) result[i] = host_moments(i);
+    if (registry_->entries[i] != nullptr) indices.push_back(i);
   }
-  for (int m = 0; m < 3; ++m) {
-    std::vector<std::size_t> indices;
-    for (std::size_t i = 0; i < entries_.size(); ++i) {
-      if (result[i] && entries_[i].moments[m].defined()) indices.push_back(i);
-    }
-    weights_.gather(
-        peers, indices, [&](std::size_t i) { return entries_[i].moments[m]; },
-        [&](std::size_t i, const at::Tensor& whole) { all[i].tensors[m] = keep(i, m, whole); });
-  }
-  for (std::size_t i = 0; i < entries_.size(); ++i) {
-    if (auto& moments = result[i]) moments->tensors = all[i].tensors;
-  }
-  return result;
+  return indices;
 }
 
-StateDict FusedState::read(Peers& peers, const Keep& keep) {
-  StateDict state;
-  const auto all = gather(peers, [&](std::size_t i, int m, const at::Tensor& whole) {
-    return keep(parameters_[i].name + moment_name(rule_of(i).value_or(Rule::sgd), m), whole);
+/// Passes `use` each moment of these parameters, whole.
+void FusedState::gather(Peers& peers, const Indices& indices,
+                        const std::function<void(std::size_t, int, const at::Tensor&)>& use) const {
+  for (int m = 0; m < kMostMoments; ++m) {
+    Indices having = indices;
+    std::erase_if(having, [&](std::size_t i) { return !entries_[i].moments[m].defined(); });
+    weights_.gather(
+        peers, having, [&](std::size_t i) { return own_moment(i, m); },
+        [&](std::size_t i, const at::Tensor& whole) { use(i, m, whole); });
+  }
+}
+
+void FusedState::read(Peers& peers, const std::string& prefix, const Sink& sink) {
+  adopt();
+  const auto name = [&](std::size_t i, std::string_view part) {
+    std::string text;
+    text.reserve(prefix.size() + parameters_[i].name.size() + 1 + part.size());
+    text.append(prefix).append(parameters_[i].name).append(1, '/').append(part);
+    return text;
+  };
+  const Indices indices = with_entries();
+  gather(peers, indices, [&](std::size_t i, int m, const at::Tensor& whole) {
+    sink(name(i, rule_of(i)->names[m]), whole);
   });
-  for (std::size_t i = 0; i < all.size(); ++i) {
-    const auto rule = rule_of(i);
-    const auto& moments = all[i];
-    if (!moments || !rule) continue;
-    const std::string& name = parameters_[i].name;
-    state.tensors[name + "/step"] = at::scalar_tensor(moments->step, c10::kLong);
-    for (std::size_t m = 0; m < most_moments(*rule); ++m) {
-      if (moments->tensors[m].defined())
-        state.tensors[name + moment_name(*rule, m)] = moments->tensors[m];
+  std::map<std::int64_t, at::Tensor> counts;
+  for (const std::size_t i : indices) {
+    const auto [count, is_new] = counts.try_emplace(registry_->entries[i]->count(0));
+    if (is_new) count->second = at::scalar_tensor(count->first, c10::kLong);
+    sink(name(i, "step"), count->second);
+  }
+}
+
+int FusedState::format() const {
+  int format = 1;
+  for (const FusedRule* rule : rules_)
+    format = std::max(format, rule != nullptr ? rule->format : 1);
+  return format;
+}
+
+StateDict FusedState::read_archive(std::size_t optimizer, const at::Tensor& bytes) const {
+  const FusedRule& rule = *rules_[optimizer];
+  const auto twin = rule.twin(parameters_.optimizers()[optimizer]);
+  lockstep::detail::load_archive(*twin, bytes, c10::kCPU);
+  StateDict state;
+  for (const NamedTensor& parameter : parameters_.parameters()) {
+    const auto found = twin->state().find(parameter.tensor.unsafeGetTensorImpl());
+    if (found == twin->state().end() || !found->second) continue;
+    const Moments moments = read_moments(*found->second);
+    state.tensors[parameter.name + "/step"] = at::scalar_tensor(moments.step, c10::kLong);
+    for (int m = 0; m < kMostMoments; ++m) {
+      const at::Tensor& tensor = moments.tensors[m];
+      if (!tensor.defined()) continue;
+      state.tensors[parameter.name + '/' + rule.names[m]] =
+          tensor.to(c10::promoteTypes(tensor.scalar_type(), c10::kFloat));
     }
   }
   return state;
@@ -66,22 +89,22 @@ StateDict FusedState::read(Peers& peers, const Keep& keep) {
 void FusedState::check(const StateDict& state, const StateDict& weights) const {
   std::size_t used = 0;
   for (std::size_t i = 0; i < parameters_.size(); ++i) {
-    const auto rule = rule_of(i);
+    const FusedRule* rule = rule_of(i);
     const std::string& name = parameters_[i].name;
-    const auto step = state.tensors.find(name + "/step");
-    if (!rule || step == state.tensors.end()) continue;
+    const at::Tensor step = stored_part(state, name, "step");
+    if (rule == nullptr || !step.defined()) continue;
     ++used;
-    bool fits = step->second.dim() == 0 && step->second.scalar_type() == c10::kLong &&
-                step->second.item<std::int64_t>() >= 0;
-    for (std::size_t m = 0; m < most_moments(*rule); ++m) {
-      const auto found = state.tensors.find(name + moment_name(*rule, m));
-      if (found == state.tensors.end()) {
-        fits = fits && m == 2;
+    bool fits =
+        step.dim() == 0 && step.scalar_type() == c10::kLong && step.item<std::int64_t>() >= 0;
+    for (int m = 0; m < kMostMoments; ++m) {
+      const at::Tensor moment = stored_part(state, name, rule->names[m]);
+      if (!moment.defined()) {
+        fits = fits && (rule->required >> m & 1U) == 0;
         continue;
       }
       ++used;
-      fits = fits && found->second.is_floating_point() &&
-             found->second.sizes() == parameters_[i].stored_in(weights).sizes();
+      fits = fits && moment.is_floating_point() &&
+             moment.sizes() == parameters_[i].stored_in(weights).sizes();
     }
     if (!fits) throw CheckpointError("its optimizer state for '" + name + "' does not fit");
   }
@@ -93,46 +116,46 @@ void FusedState::check(const StateDict& state, const StateDict& weights) const {
 }
 
 void FusedState::load(const StateDict& state) {
+  std::map<std::size_t, std::int64_t> counts;
   for (std::size_t i = 0; i < parameters_.size(); ++i) {
-    const auto rule = rule_of(i);
-    if (!rule) continue;
-    states_of(i).erase(key_of(i));
-    const std::string& name = parameters_[i].name;
-    const auto step = state.tensors.find(name + "/step");
-    if (step == state.tensors.end()) continue;
-    Moments moments{.step = step->second.item<std::int64_t>()};
-    for (std::size_t m = 0; m < most_moments(*rule); ++m) {
-      const auto found = state.tensors.find(name + moment_name(*rule, m));
-      if (found != state.tensors.end()) moments.tensors[m] = found->second;
+    const FusedRule* rule = rule_of(i);
+    if (rule == nullptr) continue;
+    const NamedTensor& parameter = parameters_[i];
+    StateMap& states = parameters_.optimizers()[parameter.optimizer].get().state();
+    states.erase(parameter.tensor.unsafeGetTensorImpl());
+    const at::Tensor step = stored_part(state, parameter.name, "step");
+    if (!step.defined()) continue;
+    Moments moments{.step = counts[i] = step.item<std::int64_t>()};
+    for (int m = 0; m < kMostMoments; ++m) {
+      moments.tensors[m] = stored_part(state, parameter.name, rule->names[m]);
     }
-    put_plain(i, *rule, moments);
+    states[parameter.tensor.unsafeGetTensorImpl()] = make_plain(*rule, moments);
   }
   adopt();
-}
-
-void FusedState::put_plain(std::size_t index, Rule rule, const Moments& moments) {
-  with_state_type(rule, [&]<typename State>(State*) {
-    auto plain = std::make_unique<State>();
-    write_moments(*plain, moments);
-    states_of(index)[key_of(index)] = std::move(plain);
-  });
+  // SGD's plain entry holds no count, and the dither depends on it.
+  for (const auto& [i, count] : counts) {
+    AttachedState& entry = *registry_->entries[i];
+    entry.count(std::max<std::int64_t>(count - entry.count(0), 0));
+  }
 }
 
 void FusedState::restore(Peers& peers, std::optional<std::size_t> only) {
-  auto all = gather(
-      peers, [](std::size_t, int, const at::Tensor& whole) { return whole.clone(); }, only);
-  for (std::size_t i = 0; i < all.size(); ++i) {
-    const auto rule = rule_of(i);
-    auto& moments = all[i];
-    if (!moments || !rule) continue;
+  adopt();
+  Indices indices = with_entries();
+  std::erase_if(indices, [&](std::size_t i) { return only.value_or(i) != i; });
+  std::map<std::size_t, MomentTensors> wholes;
+  gather(peers, indices, [&](std::size_t i, int m, const at::Tensor& whole) {
     const auto dtype =
         only || weights_.was_cast(i) ? state_type(i) : parameters_[i].tensor.scalar_type();
-    for (at::Tensor& tensor : moments->tensors) {
-      if (tensor.defined()) tensor = tensor.to(dtype);
-    }
-    put_plain(i, *rule, *moments);
+    wholes[i][m] = whole.to(dtype, /*non_blocking=*/false, /*copy=*/true);
+  });
+  for (const std::size_t i : indices) {
+    (*entries_[i].states)[entries_[i].key] =
+        make_plain(*rule_of(i), {registry_->entries[i]->count(0), wholes[i]});
   }
-  if (!only) entries_.clear();
+  if (only) return;
+  entries_.clear();
+  outline_.reset();
 }
 
 }  // namespace lockstep::amp::detail

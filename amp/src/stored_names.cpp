@@ -194,7 +194,7 @@ Renames find_successors(const StateDict& state, const Parameters& parameters) {
 
 }  // namespace
 
-StateDict Engine::with_present_names(StateDict state, bool to_resume) {
+StateDict Engine::renamed(StateDict state, bool to_resume) {
   Parameters all = parameters_.rescanned();
   if (reinstate_displaced(state, all)) parameters_ = all;
   rename(state, name_bare_tensors(state, all));

@@ -1,3 +1,4 @@
+#include <ATen/ops/empty.h>
 #include <lockstep/amp/detail/weights.h>
 #include <lockstep/core/detail/tensors.h>
 #include <lockstep/core/detail/text.h>
@@ -5,6 +6,9 @@
 #include <lockstep/kernels/detail/passes.h>
 
 #include <algorithm>
+#include <map>
+
+#include "compact.h"
 
 namespace lockstep::amp::detail {
 
@@ -49,35 +53,54 @@ void Weights::adopt(bool casts) {
   build(fresh);
 }
 
-/// Gives these their masters, from one slab, and casts them as their entries say.
+/// Gives these their masters, from one slab for each form, and casts them as their entries say.
 void Weights::build(const Indices& indices) {
   work_.layout.extend();
-  const auto has_master = [&](std::size_t i) {
-    return config_.masters && (entries_[i].cast || is_half(parameters_[i].tensor.scalar_type()));
+  const auto master_type = [&](std::size_t i) -> std::optional<c10::ScalarType> {
+    const auto dtype = entries_[i].cast ? config_.half : parameters_[i].tensor.scalar_type();
+    if (!config_.masters || !is_half(dtype.value_or(c10::kFloat))) return std::nullopt;
+    return config_.options.compact_masters && dtype == c10::kBFloat16 ? c10::kShort : c10::kFloat;
   };
-  std::int64_t size = 0;
-  for (const std::size_t i : indices) size += has_master(i) ? padded(layout_.own(i).size) : 0;
-
-  const at::Tensor slab =
-      kernels::flat_zeros(size, at::dtype(c10::kFloat).device(parameters_.device()));
-  std::int64_t offset = 0;
+  std::map<c10::ScalarType, std::int64_t> ends;
+  for (const std::size_t i : indices) {
+    if (const auto dtype = master_type(i)) ends[*dtype] += padded(layout_.own(i).size);
+  }
+  std::map<c10::ScalarType, at::Tensor> slabs;
+  for (auto& [dtype, end] : ends) {
+    slabs[dtype] =
+        kernels::flat_zeros(std::exchange(end, 0), at::dtype(dtype).device(parameters_.device()));
+  }
   for (const std::size_t i : indices) {
     Entry& entry = entries_[i];
     const at::Tensor& tensor = entry.tensor = parameters_[i].tensor;
     entry.revision = parameters_[i].revision;
     if (!tensor.is_non_overlapping_and_dense()) tensor.set_data(tensor.detach().contiguous());
-    if (has_master(i)) {
-      entry.master = slab.narrow(0, offset, layout_.own(i).size).copy_(own_weight(i));
-      offset += padded(entry.master.numel());
-      if (!layout_.sharded()) entry.shaped_master = shaped(entry.master, tensor);
+    at::Tensor rounded = tensor;
+    if (const auto dtype = master_type(i)) {
+      entry.master = slabs[*dtype].narrow(0, ends[*dtype], layout_.own(i).size);
+      ends[*dtype] += padded(entry.master.numel());
+      const bool compact = is_remainder(entry.master);
+      entry.master.copy_(compact ? take_remainder(i, tensor, rounded) : own_weight(i));
+      if (!layout_.sharded() && !compact) entry.shaped_master = shaped(entry.master, tensor);
     }
     if (entry.cast && tensor.scalar_type() != config_.half) {
       tensor.mutable_grad().reset();
       tensor.set_data(
-          lockstep::detail::laid_out(tensor, tensor, config_.half.value_or(c10::kFloat)));
+          lockstep::detail::laid_out(rounded, tensor, config_.half.value_or(c10::kFloat)));
     }
     entry.data = tensor.const_data_ptr();
   }
+}
+
+/// This rank's part of the remainders of `value`. `weight` gets the bf16 values that go with them,
+/// which on a tie are not those that a cast gives.
+at::Tensor Weights::take_remainder(std::size_t index, const at::Tensor& value,
+                                   at::Tensor& weight) const {
+  const at::Tensor& like = parameters_[index].tensor;
+  const auto [halves, remainder] =
+      split_master(flat(lockstep::detail::laid_out(value, like, c10::kFloat)));
+  weight = shaped(halves, like);
+  return remainder.narrow(0, layout_.own(index).begin, layout_.own(index).size);
 }
 
 at::Tensor Weights::own_weight(std::size_t index) const {
@@ -97,10 +120,10 @@ void* Weights::own_data(std::size_t index) const {
   return static_cast<char*>(tensor.data_ptr()) + begin * tensor.element_size();
 }
 
-float* Weights::master_data(std::size_t index) const {
+void* Weights::master_data(std::size_t index) const {
   if (!master(index).defined()) return nullptr;
   own_data(index);
-  return master(index).data_ptr<float>();
+  return master(index).data_ptr();
 }
 
 void Weights::refresh() {
@@ -140,15 +163,18 @@ const at::Tensor& Weights::expose(std::size_t index) {
 }
 
 at::Tensor Weights::precise(std::size_t index) const {
-  const at::Tensor weight = own_weight(index);
+  const at::Tensor& weight = parameters_[index].tensor;
   const at::Tensor& master = entries_[index].master;
   // The host has converted or moved it, and no call has followed.
   if (!is_half(weight.scalar_type()) || weight.device() != master.device() ||
-      weight.numel() != master.numel()) {
-    return weight.to(c10::kFloat, false, /*copy=*/true);
+      !weight.is_non_overlapping_and_dense() || weight.numel() != layout_[index].size ||
+      master.numel() != layout_.own(index).size ||
+      (is_remainder(master) && weight.scalar_type() != c10::kBFloat16)) {
+    return own_weight(index).to(c10::kFloat, false, /*copy=*/true);
   }
-  const at::Tensor result = master.new_empty(master.sizes());
-  kernels::blend(std::array{kernels::Flow{.from = weight.const_data_ptr(),
+  if (is_remainder(master)) return join_master(own_weight(index), master);
+  const at::Tensor result = at::empty(master.sizes(), master.options());
+  kernels::blend(std::array{kernels::Flow{.from = own_data(index),
                                           .onto = master.const_data_ptr(),
                                           .to = result.data_ptr(),
                                           .size = master.numel(),

@@ -6,6 +6,8 @@
 
 #include <set>
 
+#include "compact.h"
+
 namespace lockstep::amp::detail {
 
 using lockstep::detail::assign;
@@ -20,20 +22,25 @@ at::Tensor Weights::whole(Peers& peers, std::size_t index) const {
 }
 
 void Weights::write(std::size_t index, const at::Tensor& value) {
-  const bool has_master = master(index).defined();
+  const at::Tensor& master = entries_[index].master;
   // Through fp32, so that the weight is exactly its rounded master.
-  parameters_[index].tensor.detach().copy_(has_master ? value.to(c10::kFloat) : value);
-  if (has_master) master(index).copy_(part_of(index, value, c10::kFloat));
+  at::Tensor weight = master.defined() ? value.to(c10::kFloat) : value;
+  if (master.defined()) {
+    master.copy_(is_remainder(master) ? take_remainder(index, value, weight)
+                                      : part_of(index, value, c10::kFloat));
+  }
+  parameters_[index].tensor.detach().copy_(weight);
 }
 
-StateDict Weights::read(Peers& peers, const Keep& keep) const {
-  StateDict state;
+void Weights::read(Peers& peers, const std::string& prefix, const Sink& sink) const {
   const auto store = [&](const NamedTensor& entry, const at::Tensor& value) {
     const at::Tensor stored = lockstep::detail::to_stored(value);
-    state.tensors[entry.name] = keep(entry.name, stored);
-    for (const auto& alias : entry.aliases) state.tensors[alias] = keep(alias, stored);
+    sink(prefix + entry.name, stored);
+    for (const auto& alias : entry.aliases) sink(prefix + alias, stored);
   };
-  const Parameters all = parameters_.rescanned();
+  const auto scanned =
+      parameters_.is_current() ? std::nullopt : std::optional(parameters_.rescanned());
+  const Parameters& all = scanned ? *scanned : parameters_;
   Indices mastered;
   for (const std::size_t i : all.present()) {
     if (i < entries_.size() && master(i).defined() && entries_[i].revision == all[i].revision) {
@@ -46,7 +53,6 @@ StateDict Weights::read(Peers& peers, const Keep& keep) const {
       peers, mastered, [&](std::size_t i) { return precise(i); },
       [&](std::size_t i, const at::Tensor& value) { store(all[i], value); });
   for (const auto& buffer : all.buffers()) store(buffer, buffer.tensor);
-  return state;
 }
 
 void Weights::check(const StateDict& weights,

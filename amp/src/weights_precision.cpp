@@ -12,6 +12,8 @@
 #include <lockstep/core/detail/tensors.h>
 #include <lockstep/core/detail/text.h>
 
+#include "compact.h"
+
 namespace lockstep::amp::detail {
 namespace {
 
@@ -132,12 +134,15 @@ void Weights::narrow(const std::vector<at::Tensor>& halves) {
     // One that was loaded with another shape counts as replaced.
     if (!entry.cast || value.sizes() != halves[i].sizes()) continue;
     entry.tensor.set_data(halves[i]);
+    at::Tensor rounded = value;
     if (entry.master.defined()) {
       // The weights may be a stand-in, such as an average, so only a change reaches the master.
       const at::Tensor part = part_of(i, value, c10::kFloat);
-      entry.master.copy_(at::where(part == precise(i), entry.master, part));
+      const at::Tensor stored =
+          is_remainder(entry.master) ? take_remainder(i, value, rounded) : part;
+      entry.master.copy_(at::where(part == precise(i), entry.master, stored));
     }
-    halves[i].copy_(value);
+    halves[i].copy_(rounded);
   }
   for (const auto& buffer : cast_buffers()) {
     buffer.set_data(buffer.detach().to(config_.half.value_or(c10::kFloat)));

@@ -115,7 +115,7 @@ void exchange_shards(const World& world, const Layout& layout,
     const std::int64_t width = wholes[k].element_size();
     for (auto r = static_cast<int>(place.start / place.shard_size); r < world.size(); ++r) {
       const auto [begin, size] = layout.part(indices[k], r);
-      if (size == 0) break;
+      if (begin == place.size) break;
       pieces[r].emplace_back(bytes + begin * width, size * width);
     }
   }

@@ -92,6 +92,10 @@ class WorldReplicas final : public Replicas {
     if (!indices.empty()) exchange_shards(world_, work.layout, indices, wholes);
   }
 
+  void add_shards(const at::Tensor& values) override {
+    if (work.layout.sharded()) channel_.all_reduce(values, ReduceOp::sum);
+  }
+
   /// LibTorch's own operators round differently on unlike machines.
   void align(const std::vector<at::Tensor>& results, bool differ) override {
     if (differ || aligns()) broadcast_weights(world_, results, 0);

@@ -15,7 +15,11 @@ class Backend {
   virtual ~Backend() = default;
 
   virtual void measure(const Plan& plan, const Decision& decision, Status* status) = 0;
-  virtual void update(const Plan& plan, const Status* status, double clip_value) = 0;
+  /// Writes the Squares of the plan's own chunks. update() reads those of whole parameters.
+  virtual void probe(const Plan& plan, const Status* status, double clip_value, Squares* sums) = 0;
+  virtual void update(const Plan& plan, const Status* status, double clip_value,
+                      const Squares* sums) = 0;
+  virtual void recode(const Plan& plan, const Recoding& plain) = 0;
   virtual void rescale(const Plan& plan, const Status* status, double clip_value) = 0;
   virtual void blend(const Plan& plan, const Blend& how) = 0;
   virtual void copy(const Plan& plan) = 0;

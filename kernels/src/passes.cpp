@@ -1,4 +1,5 @@
 #include <ATen/ops/empty.h>
+#include <ATen/ops/zeros.h>
 #include <ATen/record_function.h>
 #include <c10/core/InferenceMode.h>
 #include <c10/util/StringUtil.h>
@@ -71,9 +72,20 @@ void Passes::measure(std::span<const Segment> segments, const Decision& decision
   impl_->backend->measure(impl_->plan.for_reading(segments), decision, impl_->status_data());
 }
 
-void Passes::update(std::span<const Segment> segments, double clip_value) {
+void Passes::update(std::span<const Segment> segments, std::span<const Recipe> recipes,
+                    double clip_value, const std::function<void(const at::Tensor&)>& add_up) {
   RECORD_USER_SCOPE("lockstep::update");
-  impl_->backend->update(impl_->plan.for_update(segments), impl_->status_data(), clip_value);
+  const Plan& plan = impl_->plan.for_update(segments, recipes);
+  at::Tensor sums;
+  Squares* squares = nullptr;
+  if (plan.sums() > 0) {
+    // Each chunk is one rank's, so the sum over ranks only adds zeros, and rounds nothing.
+    sums = at::zeros({2 * plan.sums()}, impl_->status.options());
+    squares = static_cast<Squares*>(sums.data_ptr());
+    impl_->backend->probe(plan, impl_->status_data(), clip_value, squares);
+    if (add_up) add_up(sums);
+  }
+  impl_->backend->update(plan, impl_->status_data(), clip_value, squares);
 }
 
 void Passes::rescale(std::span<const Segment> segments, double clip_value) {
@@ -98,6 +110,11 @@ void copy(std::span<const Copy> copies, c10::Device device) {
   if (copies.empty()) return;
   RECORD_USER_SCOPE("lockstep::copy");
   backend_for(device)->copy(Plan().for_copy(copies));
+}
+
+void recode(const Segment& segment, const Recoding& plain, c10::Device device) {
+  RECORD_USER_SCOPE("lockstep::recode");
+  backend_for(device)->recode(Plan().for_recode(segment, plain), plain);
 }
 
 std::size_t supported_targets() {

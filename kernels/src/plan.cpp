@@ -2,61 +2,13 @@
 
 #include <lockstep/core/error.h>
 
-#include <cmath>
 #include <string>
-
-#include "cpu/float_mode.h"
 
 namespace lockstep::kernels {
 namespace {
 
 bool is_half_type(Type type) {
   return type == Type::bf16 || type == Type::f16;
-}
-
-// std::pow may round differently from one C library or processor to the next.
-double integer_power(double base, std::int64_t exponent) {
-  double result = 1;
-  for (; exponent > 0; exponent /= 2) {
-    if (exponent % 2 == 1) result *= base;
-    base *= base;
-  }
-  return result;
-}
-
-Coefficients<double> coefficients_of(const Segment& segment) {
-  const Hyper& hyper = segment.hyper;
-  Coefficients<double> c{};
-  c.form.adds_decay = hyper.rule != Rule::adamw && hyper.weight_decay != 0;
-  c.added_decay = hyper.weight_decay;
-  if (hyper.rule == Rule::sgd) {
-    c.form.states = hyper.momentum != 0 ? 1 : 0;
-    c.form.nesterov = hyper.nesterov;
-    c.form.starts_buffer = segment.step == 1;
-    c.keep_first = hyper.momentum;
-    c.take_first = 1 - hyper.dampening;
-    c.step_size = hyper.lr;
-    return c;
-  }
-  c.form.states = segment.state[2] != nullptr ? 3 : 2;
-  c.keep_weight = hyper.rule == Rule::adamw ? 1 - hyper.lr * hyper.weight_decay : 1;
-  c.keep_first = hyper.beta1;
-  c.take_first = 1 - hyper.beta1;
-  c.keep_second = hyper.beta2;
-  c.take_second = 1 - hyper.beta2;
-  c.second_correction = 1 / std::sqrt(1 - integer_power(hyper.beta2, segment.step));
-  c.eps = hyper.eps;
-  c.step_size = hyper.lr / (1 - integer_power(hyper.beta1, segment.step));
-  return c;
-}
-
-bool same_coefficients(const Segment& a, const Segment& b) {
-  const Hyper& x = a.hyper;
-  const Hyper& y = b.hyper;
-  return a.step == b.step && (a.state[2] == nullptr) == (b.state[2] == nullptr) &&
-         x.rule == y.rule && x.nesterov == y.nesterov && x.lr == y.lr &&
-         x.weight_decay == y.weight_decay && x.beta1 == y.beta1 && x.beta2 == y.beta2 &&
-         x.eps == y.eps && x.momentum == y.momentum && x.dampening == y.dampening;
 }
 
 }  // namespace
@@ -67,27 +19,61 @@ const Plan& Plan::for_reading(std::span<const Segment> segments) {
   return *this;
 }
 
-const Plan& Plan::for_update(std::span<const Segment> segments) {
-  const FloatMode mode;
+const Plan& Plan::for_update(std::span<const Segment> segments, std::span<const Recipe> recipes) {
   clear();
-  for (std::size_t i = 0; i < segments.size(); ++i) {
-    const Segment& segment = segments[i];
+  recipes_ = recipes;
+  for (const Segment& segment : segments) {
     Task& task = append(segment);
-    task.coefficients = i > 0 && same_coefficients(segment, segments[i - 1])
-                            ? tasks_[i - 1].coefficients
-                            : coefficients_of(segment);
+    require(task.recipe >= 0 && task.recipe < std::ssize(recipes), "has no recipe");
+    const Recipe& recipe = recipes[task.recipe];
+    Rules::with(recipe.rule, [&]<class Rule>(Rule) {
+      require(Rule::kCodes || !task.coded, "is coded, which its optimizer does not allow");
+      if (!Rule::kNeedsNorms) return;
+      task.first_sum = static_cast<std::int32_t>(sums_);
+      sums_ += sums_of(task);
+      require(task.size == 0 || task.before % kChunkSize == 0, "does not start at a chunk");
+    });
     if (task.size == 0) continue;
-    const bool half = is_half_type(task.weight_type);
-    const int states = task.coefficients.form.states;
     require(task.weight != nullptr, "has no weight");
-    require(task.grad_type == task.weight_type || (half && task.grad_type == Type::f32),
+    require(task.grad_type == task.weight_type ||
+                (is_half_type(task.weight_type) && task.grad_type == Type::f32),
             "needs a gradient of its weight's type, or an fp32 one for a half weight");
-    require(half || task.master == nullptr, "has a master, which only half weights take");
-    require((states < 1 || task.first != nullptr) && (states < 2 || task.second != nullptr),
-            "lacks a state that its optimizer needs");
-    require(segment.step >= 1, "has a step below 1, where counting starts");
+    for (int m = 0; m < kMostMoments; ++m) {
+      require(!uses(recipe.moments, m) || task.state[m] != nullptr,
+              "lacks a state that its optimizer needs");
+    }
+    task.coded = task.coded && recipe.moments != 0;
+    has_codes_ = has_codes_ || task.coded;
+    check_forms(task);
   }
   return *this;
+}
+
+const Plan& Plan::for_recode(const Segment& segment, const Recoding& plain) {
+  clear();
+  const Task& task = append(segment, /*needs_source=*/false);
+  if (task.size == 0) return *this;
+  check_forms(task);
+  require(plain.master == nullptr || (task.remainder && task.weight && task.master),
+          "has no remainders");
+  for (int m = 0; m < kMostMoments; ++m) {
+    const bool coded = task.coded && task.state[m] != nullptr;
+    require(plain.moments[m] != nullptr ? coded : !(coded && plain.packs),
+            "has other coded moments than were given");
+  }
+  return *this;
+}
+
+void Plan::check_forms(const Task& task) const {
+  require(task.master == nullptr || is_half_type(task.weight_type),
+          "has a master, which only half weights take");
+  require(!task.remainder || task.weight_type == Type::bf16, "has remainders, which need bf16");
+  if (!task.coded) return;
+  require(task.weight_type != Type::f64 && task.before % kBlockSize == 0 && task.state[0],
+          "is coded, but is fp64, starts inside a block, or lacks its first moment");
+  for (const void* state : task.state) {
+    require(reinterpret_cast<std::uintptr_t>(state) % 16 == 0, "has unaligned codes");
+  }
 }
 
 const Plan& Plan::for_rescale(std::span<const Segment> segments) {
@@ -145,23 +131,19 @@ void Plan::clear() {
   count_ = 0;
   chunks_ = 0;
   elements_ = 0;
+  recipes_ = {};
+  sums_ = 0;
+  has_codes_ = false;
 }
 
 Task& Plan::append(const Segment& segment, bool needs_source) {
   // The last plan's task is overwritten, since making a new one costs as much as a tiny update.
   if (count_ == tasks_.size()) tasks_.emplace_back();
   Task& task = tasks_[count_++];
-  task.grad = segment.grad;
-  task.weight = segment.weight;
-  task.master = segment.master;
-  task.first = segment.state[0];
-  task.second = segment.state[1];
-  task.second_peak = segment.state[2];
-  task.size = segment.size;
+  static_cast<Segment&>(task) = segment;
   task.first_chunk = chunks_;
   task.first_element = elements_;
-  task.grad_type = task.onto_type = segment.grad_type;
-  task.weight_type = segment.weight_type;
+  task.first_sum = -1;
   require(segment.size >= 0, "has a negative size");
   require(segment.size == 0 || segment.grad != nullptr || !needs_source, "has no gradient");
   chunks_ += chunks_in(segment.size);
@@ -169,8 +151,7 @@ Task& Plan::append(const Segment& segment, bool needs_source) {
   return task;
 }
 
-void Plan::require(bool condition, const char* fault) const {
-  if (condition) return;
+void Plan::refuse(const char* fault) const {
   throw UsageError("[kernels] Segment " + std::to_string(count_ - 1) + " " + fault + ".");
 }
 

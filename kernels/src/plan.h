@@ -15,7 +15,8 @@ namespace lockstep::kernels {
 class Plan {
  public:
   const Plan& for_reading(std::span<const Segment> segments);
-  const Plan& for_update(std::span<const Segment> segments);
+  const Plan& for_update(std::span<const Segment> segments, std::span<const Recipe> recipes);
+  const Plan& for_recode(const Segment& segment, const Recoding& plain);
   const Plan& for_rescale(std::span<const Segment> segments);
   const Plan& for_blend(std::span<const Flow> flows);
   const Plan& for_copy(std::span<const Copy> copies);
@@ -24,16 +25,27 @@ class Plan {
   std::span<const Task> tasks() const { return {tasks_.data(), count_}; }
   std::int64_t chunks() const { return chunks_; }
   std::int64_t elements() const { return elements_; }
+  /// These are an update's. It needs so many Squares.
+  std::span<const Recipe> recipes() const { return recipes_; }
+  std::int64_t sums() const { return sums_; }
+  bool has_codes() const { return has_codes_; }
 
  private:
   void clear();
   Task& append(const Segment& segment, bool needs_source = true);
-  void require(bool condition, const char* fault) const;
+  void check_forms(const Task& task) const;
+  void require(bool condition, const char* fault) const {
+    if (!condition) refuse(fault);
+  }
+  [[noreturn]] void refuse(const char* fault) const;
 
   std::vector<Task> tasks_;
   std::size_t count_ = 0;
   std::int64_t chunks_ = 0;
   std::int64_t elements_ = 0;
+  std::span<const Recipe> recipes_;
+  std::int64_t sums_ = 0;
+  bool has_codes_ = false;
 };
 
 }  // namespace lockstep::kernels

@@ -3,35 +3,27 @@
 #include <cstdint>
 
 #include "math/blend.h"
+#include "math/codes.h"
 
 namespace lockstep::kernels {
-
-/// Segments are cut into chunks of this many elements, the unit of work of a CPU thread and of a
-/// CUDA block. Sums go chunk by chunk in a fixed order, whoever computes them.
-constexpr std::int64_t kChunkSize = 16384;
 
 LOCKSTEP_INLINE std::int64_t chunks_in(std::int64_t elements) {
   return (elements + kChunkSize - 1) / kChunkSize;
 }
 
 /// A checked Segment, with its place among the others. A Flow or a Copy goes from `grad` to
-/// `weight`, and a Flow's `onto` is `first`. A checksum and a Copy count bytes.
-struct Task {
-  void* grad;
-  void* weight;
-  float* master;
-  void* first;
-  void* second;
-  void* second_peak;
-  std::int64_t size;
-  std::int64_t first_chunk;
-  std::int64_t first_element;
-  Type grad_type;
-  Type weight_type;
-  Type onto_type;
-  /// Set only for an update.
-  Coefficients<double> coefficients;
+/// `weight`, and a Flow's `onto` is the first state. A checksum and a Copy count bytes.
+struct Task : Segment {
+  std::int64_t first_chunk = 0;
+  std::int64_t first_element = 0;
+  /// Where the Squares of its parameter's chunks start, or -1 if its rule needs no norms.
+  std::int32_t first_sum = -1;
+  Type onto_type = Type::f32;
 };
+
+LOCKSTEP_INLINE std::int64_t sums_of(const Task& task) {
+  return task.first_sum < 0 ? 0 : chunks_in(task.before + task.size + task.after);
+}
 
 /// Elements of one task.
 struct Range {
@@ -45,31 +37,9 @@ LOCKSTEP_INLINE Range range_of(const Task& task, std::int64_t chunk) {
   return {begin, task.size - begin < kChunkSize ? task.size : begin + kChunkSize};
 }
 
-/// A task for pass 2 in its own types. As a local copy it is not reloaded after each store.
-template <class Weight, class Grad>
-struct Operands {
-  const Grad* grad;
-  Weight* weight;
-  float* master;
-  Real<Weight>* first;
-  Real<Weight>* second;
-  Real<Weight>* second_peak;
-  Rescaling<Real<Weight>> rescaling;
-  Coefficients<Real<Weight>> coefficients;
-};
-
-template <class Weight, class Grad>
-LOCKSTEP_INLINE Operands<Weight, Grad> operands_of(const Task& task, double multiplier,
-                                                   double clip_value) {
-  using T = Real<Weight>;
-  return {static_cast<const Grad*>(task.grad),
-          static_cast<Weight*>(task.weight),
-          task.master,
-          static_cast<T*>(task.first),
-          static_cast<T*>(task.second),
-          static_cast<T*>(task.second_peak),
-          make_rescaling<T>(multiplier, clip_value),
-          narrow<T>(task.coefficients)};
+/// Where the Squares of that range go.
+LOCKSTEP_INLINE std::int64_t sum_at(const Task& task, Range range) {
+  return task.first_sum + (task.before + range.begin) / kChunkSize;
 }
 
 /// Calls `fn` with a Flow's Blending, unless its launch is skipped.
@@ -77,7 +47,7 @@ template <class Fn>
 LOCKSTEP_INLINE void with_blending(const Task& task, const Blend& how, const Fn& fn) {
   if (how.skip != nullptr && *how.skip != 0) return;
   if (how.only_if != nullptr && *how.only_if == 0) return;
-  const void* kept = how.overwrite != nullptr && *how.overwrite != 0 ? nullptr : task.first;
+  const void* kept = how.overwrite != nullptr && *how.overwrite != 0 ? nullptr : task.state[0];
   with_types(task.grad_type, task.onto_type != task.grad_type, [&](auto from, auto onto) {
     with_type(task.weight_type, [&](auto to) {
       using From = std::decay_t<decltype(from)>;

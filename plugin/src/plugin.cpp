@@ -22,7 +22,9 @@ amp::Options amp_options(const World& world, const PluginOptions& options) {
           .accumulation_steps = options.accumulation_steps,
           .max_consecutive_skips = options.max_consecutive_skips,
           .log = [world](const std::string& line) { detail::log(world, line); },
-          .summed_loss = options.summed_loss};
+          .summed_loss = options.summed_loss,
+          .compact_masters = options.compact_masters,
+          .compact_moments = options.compact_moments};
 }
 
 std::vector<std::string> settings_of(const amp::detail::Config& config, bool sharded) {

@@ -1,5 +1,4 @@
 #include <ATen/ops/empty.h>
-#include <c10/core/InferenceMode.h>
 #include <lockstep/core/detail/any_layout.h>
 #include <lockstep/core/detail/text.h>
 #include <lockstep/ddp/detail/exchange.h>
@@ -12,26 +11,24 @@ namespace {
 
 namespace fs = std::filesystem;
 
-/// What the writer would refuse stays as it is, for it to name.
-bool is_plain(const at::Tensor& value) {
-  return value.defined() && value.layout() == c10::kStrided && !value.is_quantized() &&
-         !value.is_nested() && !value.is_meta();
+Sink shapes_into(StateDict& state) {
+  return [&state](std::string name, const at::Tensor& value) {
+    state.tensors[std::move(name)] =
+        is_plain(value) ? at::empty(value.sizes(), at::dtype(value.dtype()).device(c10::kMeta))
+                        : value;
+  };
 }
 
-at::Tensor keep_shape(const std::string& /*name*/, const at::Tensor& value) {
-  return is_plain(value) ? at::empty(value.sizes(), at::dtype(value.dtype()).device(c10::kMeta))
-                         : value;
-}
-
-at::Tensor keep_nothing(const std::string& /*name*/, const at::Tensor& /*value*/) {
-  return {};
-}
+void ignore(const std::string& /*name*/, const at::Tensor& /*value*/) {}
 
 fs::path key_of(const fs::path& root) {
   return (fs::absolute(root.empty() ? "." : root) / "").lexically_normal();
 }
 
 }  // namespace
+
+Saver::Saver(PluginAccess::Impl& plugin)
+    : plugin_(plugin), staging_(plugin.world.device().is_cuda()) {}
 
 Saver::~Saver() {
   collect_failure();
@@ -40,15 +37,11 @@ Saver::~Saver() {
 }
 
 /// `alone`, sharded tensors have only their shapes.
-StateDict Saver::read_large(bool alone, const Keep& keep) {
-  StateDict state;
+void Saver::read_large(bool alone, const Sink& sink) {
   for (const auto& [plugin, prefix] : plugin_.checkpointer.family()) {
     Peers nobody(plugin->work);
-    insert_under(
-        state, prefix,
-        plugin->engine.large_state(alone ? nobody : *plugin->replicas, under(prefix, keep)));
+    plugin->engine.large_state(alone ? nobody : *plugin->replicas, prefix, sink);
   }
-  return state;
 }
 
 /// With `noted` it does not communicate.
@@ -74,22 +67,6 @@ StateDict Saver::read_small(HostCode& host, const StateDict* noted) {
   return state;
 }
 
-at::Tensor Saver::stage(const std::string& name, const at::Tensor& value) {
-  if (!is_plain(value)) return value;
-  const c10::InferenceMode writable_later(false);
-  at::Tensor& copy = staged_[name];
-  if (!copy.defined() || copy.sizes() != value.sizes() || copy.dtype() != value.dtype()) {
-    copy = at::empty(value.sizes(), at::dtype(value.dtype()).pinned_memory(value.is_cuda()));
-  }
-  if (value.is_cpu() && value.is_contiguous() && !value.is_conj() && !value.is_neg()) {
-    // For large runs of bytes it is faster than copy_().
-    std::copy_n(static_cast<const char*>(value.const_data_ptr()), value.nbytes(),
-                static_cast<char*>(copy.data_ptr()));
-    return copy;
-  }
-  return copy.copy_(value.detach(), /*non_blocking=*/true);
-}
-
 Retention Saver::retention_for(const Path& root) const {
   const auto saved = saved_.find(key_of(root));
   return {.follows = saved != saved_.end() ? saved->second : loaded_,
@@ -109,7 +86,6 @@ void Saver::write_now(const Path& root, const StateDict& state, const Retention&
     gathered = true;
     read_large(false, [&](const std::string& name, const at::Tensor& value) {
       if (!writer.failed()) writer.run([&] { put(name, value); });
-      return at::Tensor();
     });
     // A fault while the device was being read may have left garbage.
     check_world(plugin_.world);
@@ -119,7 +95,7 @@ void Saver::write_now(const Path& root, const StateDict& state, const Retention&
   if (plugin_.world.is_main()) {
     writer.run([&] { write_checkpoint(root, plugin_.steps(), state, retention, fill); });
   }
-  if (!gathered) read_large(false, keep_nothing);
+  if (!gathered) read_large(false, ignore);
   writer.rethrow();
 }
 
@@ -138,20 +114,22 @@ fs::path Saver::save(const Path& root, const SaveOptions& options, const CallSit
   StateDict state;
   const auto collect = [&] {
     HostCode& host = plugin_.step.host_code();
-    const bool stages = options.background && world.is_main();
-    const Keep staged = std::bind_front(&Saver::stage, this);
     state = read_small(host, nullptr);
-    for (auto& [name, tensor] : state.tensors) {
-      if (stages) host.run([&, &key = name, &value = tensor] { value = staged(key, value); });
+    if (!world.is_main()) {
+      if (options.background) read_large(false, ignore);
+      return;
     }
-    if (options.background || world.is_main()) {
-      insert_under(state, "",
-                   read_large(!options.background, stages            ? staged
-                                                   : world.is_main() ? keep_shape
-                                                                     : keep_nothing));
-    }
+    if (!options.background) return read_large(true, shapes_into(state));
+    staging_.restart();
+    // Whatever goes wrong, this rank takes its part in gathering the shards.
+    const Sink stage = [&](std::string name, const at::Tensor& value) {
+      host.run([&] { staging_.add(std::move(name), value); });
+    };
+    for (const auto& [name, tensor] : std::exchange(state.tensors, {})) stage(name, tensor);
+    read_large(false, stage);
+    staging_.trim();
     // Reading it waits for the copies from the device.
-    if (stages) plugin_.engine.loss_scale();
+    plugin_.engine.loss_scale();
   };
   Checkpointer::throw_if(checkpointer.attempt("collecting a checkpoint", true, collect, site));
   insert_under(state, "random/", gather_random_state(world, site));
@@ -164,13 +142,14 @@ fs::path Saver::save(const Path& root, const SaveOptions& options, const CallSit
   saved_[key_of(root)] = plugin_.steps();
   Path path = checkpoint_path(root, plugin_.steps());
   if (options.background) {
-    std::erase_if(staged_, [&](const auto& one) { return !state.tensors.contains(one.first); });
     pending_.emplace(root, before);
     if (world.is_main()) {
-      writing_ = std::async(std::launch::async, [=, step = plugin_.steps(),
-                                                 folder = root.empty() ? root : key_of(root)] {
-        write_checkpoint(folder, step, state, retention);
-      });
+      writing_ = std::async(std::launch::async,
+                            [this, retention, whole = std::move(state), step = plugin_.steps(),
+                             folder = root.empty() ? root : key_of(root)]() mutable {
+                              staging_.insert_into(whole);
+                              write_checkpoint(folder, step, whole, retention);
+                            });
     }
   } else if (const auto problem = checkpointer.attempt(
                  "writing a checkpoint", true, [&] { write_now(root, state, retention); }, site)) {
@@ -219,14 +198,13 @@ std::optional<fs::path> Saver::save_alone(const Path& root, const StateDict& not
   HostCode host;
   StateDict state = read_small(host, &noted);
   host.rethrow();
-  insert_under(state, "", read_large(true, keep_shape));
+  read_large(true, shapes_into(state));
   for (const auto& [name, tensor] : noted.tensors) state.tensors[name] = to_stored(tensor);
   state.values.insert(noted.values.begin(), noted.values.end());
   state.values[kRescuer] = retention.run;
   return write_checkpoint(root, plugin_.steps(), state, retention, [&](const Put& put) {
     read_large(true, [&](const std::string& name, const at::Tensor& value) {
       if (!noted.tensors.contains(name)) put(name, value);
-      return at::Tensor();
     });
   });
 }

@@ -7,6 +7,7 @@
 #include <future>
 
 #include "checkpointer.h"
+#include "staging.h"
 
 namespace lockstep::detail {
 
@@ -19,7 +20,7 @@ class Saver final : public StepHooks {
  public:
   using Path = std::filesystem::path;
 
-  explicit Saver(PluginAccess::Impl& plugin) : plugin_(plugin) {}
+  explicit Saver(PluginAccess::Impl& plugin);
   ~Saver() override;
   Saver(const Saver&) = delete;
   Saver& operator=(const Saver&) = delete;
@@ -40,9 +41,8 @@ class Saver final : public StepHooks {
   void tell_news(const CallSite& site) override { wait(site); }
 
  private:
-  StateDict read_large(bool alone, const Keep& keep);
+  void read_large(bool alone, const Sink& sink);
   StateDict read_small(HostCode& host, const StateDict* noted);
-  at::Tensor stage(const std::string& name, const at::Tensor& value);
   void write_now(const Path& root, const StateDict& state, const Retention& retention);
   Retention retention_for(const Path& root) const;
   /// Waits for the thread.
@@ -56,7 +56,7 @@ class Saver final : public StepHooks {
   /// the step that it followed.
   std::optional<std::pair<Path, std::int64_t>> pending_;
   // On rank 0.
-  std::map<std::string, at::Tensor> staged_;
+  Staging staging_;
   std::future<void> writing_;
   Checkpointer::Problem failure_;
 };

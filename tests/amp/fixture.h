@@ -1,9 +1,7 @@
 #pragma once
 
 #include <lockstep/amp/amp.h>
-#include <torch/optim/adam.h>
-#include <torch/optim/adamw.h>
-#include <torch/optim/sgd.h>
+#include <lockstep/training/detail/rule_types.h>
 #include <torch/serialize.h>
 
 #include <cmath>

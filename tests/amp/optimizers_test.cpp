@@ -1,8 +1,6 @@
 // Every optimizer gives torch::optim's result, on the masters.
 
 #include <torch/nn/utils/clip_grad.h>
-#include <torch/optim/adagrad.h>
-#include <torch/optim/rmsprop.h>
 
 #include "amp/fixture.h"
 
@@ -34,7 +32,10 @@ std::vector<MakeOptimizer> all_optimizers() {
       two_groups<SGD>(SGDOptions(0.1).momentum(0.8).nesterov(true),
                       SGDOptions(0.1).weight_decay(0.1)),
       two_groups<RMSprop>(RMSpropOptions(1e-2).momentum(0.5), RMSpropOptions(2e-2).centered(true)),
-      two_groups<Adagrad>(AdagradOptions(1e-2), AdagradOptions(2e-2).lr_decay(0.1))};
+      two_groups<Adagrad>(AdagradOptions(1e-2), AdagradOptions(2e-2).lr_decay(0.1)),
+      two_groups<Adagrad>(AdagradOptions(1e-2).initial_accumulator_value(0.5), AdagradOptions(2e-2).weight_decay(0.1)),
+      two_groups<lockstep::optim::Lamb>(lockstep::optim::LambOptions(3e-2), lockstep::optim::LambOptions(1e-2).adapt(false)),
+      two_groups<Unfused<RMSprop>>(RMSpropOptions(1e-2).momentum(0.5), RMSpropOptions(2e-2).centered(true))};
 }
 
 TEST(Optimizers, MatchStockAcrossGroupsWithStateFromBeforeAndAfter) {
@@ -123,6 +124,43 @@ TEST(Optimizers, ClearedStateStartsAfresh) {
   EXPECT_LE(update_error(amp.master_params(), reference), 1e-5);
 }
 
+TEST(Optimizers, AdagradKeepsItsStartThroughAnOverflowAndGivesItToLaterParameters) {
+  Net net;
+  const Net reference;
+  const auto options = optim::AdagradOptions(0.1).initial_accumulator_value(2);
+  optim::Adagrad optimizer(net.weights, options);
+  optim::Adagrad stock(reference.parameters(), options);
+  auto amp = amp::initialize(net, optimizer, kBf16Masters);
+  optimizer.add_param_group(net.biases);
+  amp.backward(linear_loss(net.parameters(), 0) * NAN);
+  EXPECT_TRUE(amp.step().skipped());
+  EXPECT_EQ(optimizer.state().size(), net.weights.size());
+  amp_steps(amp, net, 0, 3);
+  amp.detach();
+  stock_steps(stock, reference, 0, 3);
+  EXPECT_LE(update_error(net.parameters(), reference), 1e-5);
+}
+
+TEST(Optimizers, EntriesThatTradePlacesAreFollowed) {
+  Net net;
+  const Net reference;
+  optim::Adam optimizer(net.parameters(), 1e-2);
+  optim::Adam stock(reference.parameters(), 1e-2);
+  auto amp = amp::initialize(net, optimizer, {});
+  const auto move = [](optim::Optimizer& owner, const Net& of) {
+    auto& state = owner.state();
+    state.at(of.weights[1].unsafeGetTensorImpl()) = std::move(state.at(of.weights[0].unsafeGetTensorImpl()));
+    state.erase(of.weights[0].unsafeGetTensorImpl());
+  };
+  amp_steps(amp, net, 0, 3);
+  stock_steps(stock, reference, 0, 3);
+  move(optimizer, net);
+  move(stock, reference);
+  amp_steps(amp, net, 3, 6);
+  stock_steps(stock, reference, 3, 6);
+  EXPECT_LE(update_error(net.parameters(), reference), 1e-5);
+}
+
 TEST(Optimizers, SeveralShareOneLossAndOneNorm) {
   std::array<Net, 2> nets{Net(), Net()};
   const std::array<Net, 2> references{Net(), Net()};
@@ -132,7 +170,7 @@ TEST(Optimizers, SeveralShareOneLossAndOneNorm) {
     return all;
   };
   optim::SGD first(nets[0].parameters(), 0.5);
-  optim::RMSprop second(nets[1].parameters());
+  Unfused<optim::RMSprop> second(nets[1].parameters());
   optim::SGD stock_first(references[0].parameters(), 0.5);
   optim::RMSprop stock_second(references[1].parameters());
   amp::Options options = kFp16Masters;

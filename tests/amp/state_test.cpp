@@ -49,6 +49,9 @@ TEST(State, ResumesBitForBit) {
   for (const OptLevel level : {OptLevel::O0, OptLevel::O1, OptLevel::O2, OptLevel::O3}) {
     expect_exact_resume<optim::AdamW>(level);
     expect_exact_resume<optim::RMSprop>(level);
+    expect_exact_resume<optim::Adagrad>(level);
+    expect_exact_resume<lockstep::optim::Lamb>(level);
+    expect_exact_resume<Unfused<optim::RMSprop>>(level);
   }
 }
 

@@ -96,7 +96,7 @@ TEST_F(Checkpoints, S7ARefusedCheckpointChangesNothing) {
   StateDict bad_random = good;
   bad_random.tensors.at("random/1/cpu") = torch::zeros({3}, torch::kByte);
   detail::write_checkpoint(folder / "bad-random", 3, bad_random, {});
-  succeed(R"sh(cp -r good newer; sed -i 's/"version": 1/"version": 2/' newer/*/manifest.json)sh");
+  succeed(R"sh(cp -r good newer; sed -i 's/"version": 1/"version": 3/' newer/*/manifest.json)sh");
 
   const std::vector<std::pair<std::string, std::string>> cases = {{"wide", "hidden."},
                                                                   {"noisy", "norm."},

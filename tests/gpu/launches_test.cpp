@@ -129,6 +129,16 @@ RANKS_TEST(Launches, DoNotGrowWithTheNumberOfTensors, .sizes = {1, 2}) {
     plugin.finalize_gradients();
     for (const auto& master : plugin.master_params()) torch::autograd::impl::bump_version(master);
   });
+  for (const bool sharded : {false, true}) {
+    expect_fixed_launches(rank, "compact LAMB", [&](Net& net, const auto& run) {
+      optim::Lamb lamb(net.parameters());
+      Plugin plugin(rank.world(), net, lamb, {.opt_level = OptLevel::O2, .shard_optimizer = sharded, .compact_masters = true, .compact_moments = true});
+      run([&](const at::Tensor& loss, const at::Tensor&) {
+        plugin.backward(loss);
+        plugin.step();
+      });
+    });
+  }
   expect_fixed_launches(rank, "DistributedDataParallel", [&](Net& net, const auto& run) {
     Idle idle(net.parameters(), 1);
     ddp::DistributedDataParallel parallel(rank.world(), net, idle, {.accumulation_steps = 2});

@@ -3,6 +3,7 @@
 #include <ATen/cuda/Sleep.h>
 #include <c10/cuda/CUDAGuard.h>
 #include <lockstep/kernels/detail/passes.h>
+#include <lockstep/training/detail/rule_types.h>
 #include <lockstep/plugin/plugin.h>
 #include <torch/optim/adam.h>
 
@@ -62,13 +63,13 @@ GPU_TEST(PassesQueueOnTheCurrentStream, .sizes = {1}) {
     grad.fill_(value);
     std::array segments{kernels::Segment{.grad = grad.data_ptr(),
                                          .weight = weight.data_ptr(),
-                                         .size = 100,
-                                         .hyper = {.rule = kernels::Rule::sgd, .lr = 1}}};
+                                         .size = 100}};
+    const std::array recipes{kernels::make_recipe<kernels::SgdRule>(1, 1)};
     passes.measure(segments, {});
-    passes.update(segments, 10);
+    passes.update(segments, recipes, 10);
     // While the first table still waits to be uploaded.
     segments[0].size = 25;
-    passes.update(segments, 10);
+    passes.update(segments, recipes, 10);
     return std::pair{passes.norms(segments), kernels::checksums({&grad, 1}, test_device())};
   };
   // Loading a kernel may wait for the device, and so may the first use of pinned memory.

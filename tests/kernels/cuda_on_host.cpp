@@ -3,8 +3,9 @@
 #include <algorithm>
 #include <vector>
 
-#include "cpu/float_mode.h"
+#include <lockstep/kernels/detail/float_mode.h>
 #include "cuda/threads.h"
+#include "cuda/update_threads.h"
 
 namespace lockstep::kernels::testing {
 namespace {
@@ -35,9 +36,33 @@ class CudaOnHost final : public Backend {
     decide(total, decision, *status);
   }
 
-  void update(const Plan& plan, const Status* status, double clip_value) override {
+  void probe(const Plan& plan, const Status* status, double clip_value, Squares* sums) override {
     run_grid(plan, kBlockThreads, [&](const Task& task, Range range, auto /*block*/, int thread) {
-      update_thread<Scalar>(task, range, thread, *status, clip_value);
+      if (status->overflow != 0 || task.first_sum < 0) return;
+      const Context context{plan.recipes()[task.recipe], status->multiplier, clip_value, 0};
+      for (const Squares own : {probe_thread<Scalar, false>(task, range, thread, context),
+                                probe_thread<Scalar, true>(task, range, thread, context)}) {
+        sums[sum_at(task, range)].weight += own.weight;
+        sums[sum_at(task, range)].direction += own.direction;
+      }
+    });
+  }
+
+  void update(const Plan& plan, const Status* status, double clip_value,
+              const Squares* sums) override {
+    run_grid(plan, kBlockThreads, [&](const Task& task, Range range, auto /*block*/, int thread) {
+      if (status->overflow != 0) return;
+      const Recipe& recipe = plan.recipes()[task.recipe];
+      const Context context{recipe, status->multiplier, clip_value,
+                            task.first_sum < 0 ? 0 : rate_of(recipe, sums + task.first_sum, sums_of(task))};
+      update_thread<Scalar, false>(task, range, thread, context);
+      if (plan.has_codes()) update_thread<Scalar, true>(task, range, thread, context);
+    });
+  }
+
+  void recode(const Plan& plan, const Recoding& plain) override {
+    run_grid(plan, kBlockThreads, [&](const Task& task, Range range, auto /*block*/, int thread) {
+      recode_thread<Scalar>(task, range, thread, plain);
     });
   }
 

@@ -19,24 +19,31 @@ struct Conditions {
   int threads = 1;
   int offset = 0;
   int rounding = FE_TONEAREST;
+  /// A GPU sums its norms in another order.
+  bool lamb = true;
 };
 
 /// Gradients span 25 orders of magnitude, so some second moments fall among the subnormals.
 Outcome train(const EngineKind& kind, Conditions conditions = {}) {
   at::manual_seed(2);
   Engine engine(kind);
+  using namespace torch::optim;
+  std::vector<std::pair<std::int64_t, Recipe>> work{
+      {0, adam(3)},
+      {45, make_recipe<AdamWRule>(AdamWOptions(0.01).amsgrad(true), 3)},
+      {77, make_recipe<RmspropRule>(RMSpropOptions().momentum(0.5).centered(true), 3)},
+      {78, make_recipe<AdagradRule>({}, 3)},
+      {1030, sgd(SGDOptions(0.01).momentum(0.9).weight_decay(0.01), 3)},
+      {kChunkSize + 7, make_recipe<AdamWRule>(0.01, 3)}};
+  if (conditions.lamb) work.emplace_back(2 * kChunkSize + 9, make_recipe<LambRule>({}, 3));
   std::vector<Parameter> parameters;
   std::vector<Segment> segments;
   for (const Layout layout : all_layouts()) {
-    for (const std::int64_t size : {0L, 45L, 1030L, kChunkSize + 7}) {
+    for (const auto& [size, recipe] : work) {
       const auto& parameter =
           parameters.emplace_back(engine, at::randn({size}), layout, conditions.offset);
       parameter.grad.copy_(at::randn({size}) * at::pow(10, at::rand({size}) * -25));
-      Hyper hyper = kAdam;
-      hyper.rule = size == 1030 ? Rule::sgd : Rule::adamw;
-      hyper.momentum = 0.9;
-      hyper.weight_decay = 0.01;
-      segments.push_back(parameter.segment(hyper, 3, size == 45));
+      segments.push_back(parameter.segment(recipe));
     }
   }
   std::vector<double> norms;
@@ -64,7 +71,7 @@ Outcome train(const EngineKind& kind, Conditions conditions = {}) {
 TEST_P(EveryEngine, UpdatesToTheBaselinesBitsAtAnyAlignment) {
   const Outcome aligned = train(GetParam());
   const Outcome unaligned = train(GetParam(), {.offset = 1});
-  EXPECT_TRUE(aligned.bytes.equal(train(cpu_engines().front()).bytes));
+  EXPECT_TRUE(train(GetParam(), {.lamb = false}).bytes.equal(train(cpu_engines().front(), {.lamb = false}).bytes));
   EXPECT_TRUE(aligned.bytes.equal(unaligned.bytes));
   EXPECT_TRUE(aligned.norms.equal(unaligned.norms));
 }

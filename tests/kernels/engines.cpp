@@ -98,8 +98,23 @@ Status Engine::measure(std::span<const Segment> segments, const Decision& decisi
   return status();
 }
 
-void Engine::update(std::span<const Segment> segments, double clip_value) {
-  backend_->update(plan_.for_update(segments), status_data(), clip_value);
+void Engine::update(std::span<const Segment> segments, double clip_value,
+                    const std::function<void(const at::Tensor&)>& add_up) {
+  const Plan& plan = plan_.for_update(segments, recipes_);
+  const at::Tensor sums = at::zeros({2 * plan.sums()}, status_.options());
+  auto* squares = plan.sums() > 0 ? static_cast<Squares*>(sums.data_ptr()) : nullptr;
+  if (squares != nullptr) backend_->probe(plan, status_data(), clip_value, squares);
+  if (add_up) add_up(sums);
+  backend_->update(plan, status_data(), clip_value, squares);
+}
+
+std::int32_t Engine::add(const Recipe& recipe) {
+  recipes_.push_back(recipe);
+  return static_cast<std::int32_t>(recipes_.size() - 1);
+}
+
+void Engine::recode(const Segment& segment, const Recoding& plain) {
+  backend_->recode(plan_.for_recode(segment, plain), plain);
 }
 
 void Engine::rescale(std::span<const Segment> segments, double clip_value) {
@@ -148,22 +163,20 @@ std::vector<Segment> segments_of(const std::vector<at::Tensor>& grads) {
 }
 
 Parameter::Parameter(Engine& engine, const at::Tensor& values, Layout layout, std::int64_t offset)
-    : grad(engine.place(at::zeros_like(values, layout.grad), offset)),
+    : owner(&engine), grad(engine.place(at::zeros_like(values, layout.grad), offset)),
       weight(engine.place(values.to(layout.weight), offset)) {
   if (layout.master) master = engine.place(values.to(at::kFloat), offset);
   const auto zeros = at::zeros_like(values, at::promote_types(layout.weight, at::kFloat));
   for (int i = 0; i < 3; ++i) states.push_back(engine.place(zeros, offset));
 }
 
-Segment Parameter::segment(const Hyper& hyper, std::int64_t step, bool amsgrad) const {
+Segment Parameter::segment(const Recipe& recipe) const {
   Segment result = segment_of(grad, weight);
-  result.master = master.defined() ? master.data_ptr<float>() : nullptr;
-  const bool sgd = hyper.rule == Rule::sgd;
-  if (!sgd || hyper.momentum != 0) result.state[0] = states[0].data_ptr();
-  if (!sgd) result.state[1] = states[1].data_ptr();
-  if (amsgrad) result.state[2] = states[2].data_ptr();
-  result.step = step;
-  result.hyper = hyper;
+  result.master = master.defined() ? master.data_ptr() : nullptr;
+  for (int m = 0; m < kMostMoments; ++m) {
+    if (uses(recipe.moments, m)) result.state[m] = states[m].data_ptr();
+  }
+  result.recipe = owner->add(recipe);
   return result;
 }
 

@@ -3,6 +3,7 @@
 #include <ATen/ATen.h>
 #include <gtest/gtest.h>
 #include <lockstep/kernels/detail/passes.h>
+#include <lockstep/training/detail/rule_types.h>
 
 #include <functional>
 #include <limits>
@@ -48,7 +49,11 @@ class Engine {
   void set_status(Status status);
 
   Status measure(std::span<const Segment> segments, const Decision& decision = {});
-  void update(std::span<const Segment> segments, double clip_value = kInfinity);
+  /// The recipes are those that add() was given.
+  void update(std::span<const Segment> segments, double clip_value = kInfinity,
+              const std::function<void(const at::Tensor&)>& add_up = {});
+  std::int32_t add(const Recipe& recipe);
+  void recode(const Segment& segment, const Recoding& plain);
   void rescale(std::span<const Segment> segments, double clip_value = kInfinity);
   void blend(std::span<const Flow> flows, const Blend& how);
   void copy(std::span<const Copy> copies);
@@ -60,6 +65,7 @@ class Engine {
 
   std::unique_ptr<Backend> backend_;
   Plan plan_;
+  std::vector<Recipe> recipes_;
   at::Tensor status_;
   std::vector<at::Tensor> guards_;
 };
@@ -81,17 +87,23 @@ const std::vector<Layout>& all_layouts();
 struct Parameter {
   Parameter(Engine& engine, const at::Tensor& values, Layout layout, std::int64_t offset = 0);
 
-  Segment segment(const Hyper& hyper, std::int64_t step, bool amsgrad = false) const;
+  Segment segment(const Recipe& recipe) const;
   /// The bytes of all that pass 2 may write, on the CPU.
   at::Tensor bytes() const;
 
+  Engine* owner;
   at::Tensor grad;
   at::Tensor weight;
   at::Tensor master;
   std::vector<at::Tensor> states;
 };
 
-constexpr Hyper kAdam{.lr = 0.01, .beta1 = 0.9, .beta2 = 0.999, .eps = 1e-8};
+inline Recipe adam(std::int64_t step, const torch::optim::AdamOptions& options = 0.01) {
+  return make_recipe<AdamRule>(options, step);
+}
+inline Recipe sgd(const torch::optim::SGDOptions& options, std::int64_t step = 1) {
+  return make_recipe<SgdRule>(options, step);
+}
 
 class EveryEngine : public ::testing::TestWithParam<EngineKind> {
  protected:

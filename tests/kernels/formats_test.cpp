@@ -40,7 +40,7 @@ TEST_P(EveryEngine, RoundsToHalfAsLibTorchDoes) {
     // From a weight of zero, this step lands on the value.
     const Parameter parameter(engine, at::zeros_like(values), {at::kFloat, half, true});
     parameter.grad.copy_(-values);
-    const std::array segments{parameter.segment({.rule = Rule::sgd, .lr = 1}, 1)};
+    const std::array segments{parameter.segment(sgd(1))};
     engine.update(segments);
     EXPECT_TRUE(same_values(parameter.weight.cpu(), values.to(half))) << half;
 

@@ -4,6 +4,7 @@
 #include <gmock/gmock.h>
 #include <lockstep/core/error.h>
 #include <lockstep/kernels/detail/flat_buffer.h>
+#include <lockstep/kernels/detail/stream_bytes.h>
 #include <torch/cuda.h>
 
 #include <cstdlib>
@@ -33,13 +34,12 @@ TEST(Passes, StepsWithTheScaleThatTheCallerWrote) {
   const auto device = all_engines().back().device;
   const auto grad = at::tensor({6.0F, 8.0F}).to(device);
   const auto weight = at::zeros_like(grad);
-  std::array segments{segment_of(grad, weight)};
-  segments[0].hyper = {.rule = Rule::sgd, .lr = 1};
+  const std::array segments{segment_of(grad, weight)};
 
   Passes passes(device);
   passes.status()[offsetof(Status, scale) / sizeof(double)] = 2;
   passes.measure(segments, {});
-  passes.update(segments, 3.5);
+  passes.update(segments, std::array{sgd(1)}, 3.5);
   EXPECT_EQ(passes.status()[offsetof(Status, norm) / sizeof(double)].item<double>(), 5);
   EXPECT_TRUE(weight.cpu().equal(at::tensor({-3.0F, -3.5F})));
   EXPECT_EQ(passes.norms(segments).item<double>(), 10);
@@ -52,22 +52,26 @@ TEST(Passes, RefusesABadSegmentBeforeWritingAnything) {
   const Parameter parameter(engine, at::ones({4}), all_layouts().front());
   parameter.grad.fill_(1);
   const auto before = parameter.bytes();
-  const Segment good = parameter.segment(kAdam, 1);
+  const Segment good = parameter.segment(adam(1));
   Passes passes(at::kCPU);
   const auto update_after = [&](void (*spoil)(Segment&)) {
     return [&, spoil] {
       std::array segments{good, good};
       spoil(segments[1]);
-      passes.update(segments, kInfinity);
+      passes.update(segments, std::array{adam(1), make_recipe<LambRule>({}, 1), make_recipe<AdagradRule>({}, 1)}, kInfinity);
     };
   };
   EXPECT_THAT(update_after([](Segment& s) { s.size = -1; }), refuses("Segment 1 has a negative"));
   EXPECT_THAT(update_after([](Segment& s) { s.grad = nullptr; }), refuses("no gradient"));
   EXPECT_THAT(update_after([](Segment& s) { s.weight = nullptr; }), refuses("no weight"));
   EXPECT_THAT(update_after([](Segment& s) { s.state[1] = nullptr; }), refuses("lacks a state"));
-  EXPECT_THAT(update_after([](Segment& s) { s.step = 0; }), refuses("step below 1"));
+  EXPECT_THAT(update_after([](Segment& s) { s.recipe = 3; }), refuses("no recipe"));
+  EXPECT_THAT(update_after([](Segment& s) { s.before = s.recipe = 1; }), refuses("start at a chunk"));
+  EXPECT_THAT(update_after([](Segment& s) { s.remainder = true; }), refuses("need bf16"));
+  EXPECT_THAT(update_after([](Segment& s) { s.coded = true; s.before = 1; }), refuses("inside a block"));
+  EXPECT_THAT(update_after([](Segment& s) { s.coded = true; s.recipe = 2; }), refuses("does not allow"));
   EXPECT_THAT(update_after([](Segment& s) { s.grad_type = Type::f16; }), refuses("weight's type"));
-  EXPECT_THAT(update_after([](Segment& s) { s.master = static_cast<float*>(s.weight); }),
+  EXPECT_THAT(update_after([](Segment& s) { s.master = s.weight; }),
               refuses("only half weights"));
   const auto half = at::zeros({4}, at::kHalf);
   EXPECT_THAT([&] { passes.rescale(std::array{segment_of(parameter.grad, half)}, 1); },
@@ -89,6 +93,18 @@ TEST(FlatZeros, AreZeroAtSizesAroundAHugePage) {
   }
 }
 
+TEST(StreamBytes, CopiesAnyLengthToAnyPlace) {
+  const auto from = at::randint(1, 256, {5000}, at::kByte);
+  for (const std::int64_t bytes : {0, 1, 63, 64, 200, 4999}) {
+    for (const std::int64_t offset : {0, 1, 63}) {
+      const auto to = at::zeros({5100}, at::kByte);
+      stream_bytes(to.data_ptr<std::uint8_t>() + offset, from.data_ptr<std::uint8_t>() + 1, bytes);
+      EXPECT_TRUE(to.narrow(0, offset, bytes).equal(from.narrow(0, 1, bytes)));
+      EXPECT_EQ(to.count_nonzero().item<std::int64_t>(), bytes);
+    }
+  }
+}
+
 TEST(Gpu, ReachesPastTwoToTheThirtyOneElements) {
   if (!torch::cuda::is_available()) GTEST_SKIP() << "needs a GPU with 9 GB free";
   constexpr std::int64_t kSize = (1L << 31) + kChunkSize + 5;
@@ -98,12 +114,11 @@ TEST(Gpu, ReachesPastTwoToTheThirtyOneElements) {
   grad[kSize - 1] = 3;
   EXPECT_FALSE(checksums({&grad, 1}, grad.device()).equal(before));
 
-  std::array segments{segment_of(grad, weight)};
-  segments[0].hyper = {.rule = Rule::sgd, .lr = 1};
+  const std::array segments{segment_of(grad, weight)};
   Passes passes(grad.device());
   EXPECT_DOUBLE_EQ(passes.norms(segments).item<double>(), std::sqrt(kSize + 8.0));
   passes.measure(segments, {});
-  passes.update(segments, kInfinity);
+  passes.update(segments, std::array{sgd(1)}, kInfinity);
   EXPECT_EQ(weight[kSize - 1].item<float>(), -3);
   EXPECT_EQ(weight.slice(0, 0, kSize - 1).min().item<float>(), -1);
   EXPECT_EQ(weight.max().item<float>(), -1);

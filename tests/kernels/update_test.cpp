@@ -1,9 +1,7 @@
 // Pass 2, against torch::optim.
 
+#include <lockstep/training/detail/optimizers.h>
 #include <torch/nn/utils/clip_grad.h>
-#include <torch/optim/adam.h>
-#include <torch/optim/adamw.h>
-#include <torch/optim/sgd.h>
 
 #include "kernels/engines.h"
 
@@ -12,54 +10,54 @@ namespace {
 
 namespace optim = torch::optim;
 
-struct Recipe {
-  Hyper hyper;
-  bool amsgrad = false;
-};
+using Trial = std::function<std::unique_ptr<optim::Optimizer>(const at::Tensor&)>;
 
-std::vector<Recipe> recipes() {
-  // A small beta2, so that the second moment falls and AMSGrad differs from Adam.
-  const Hyper adam{.lr = 0.02, .weight_decay = 0.1, .beta1 = 0.8, .beta2 = 0.5, .eps = 1e-3};
-  Hyper adamw = adam;
-  adamw.rule = Rule::adamw;
-  return {{kAdam},
-          {adam},
-          {adam, true},
-          {adamw},
-          {adamw, true},
-          {{.rule = Rule::sgd, .lr = 0.1}},
-          {{.rule = Rule::sgd, .lr = 0.1, .weight_decay = 0.1, .momentum = 0.9, .dampening = 0.3}},
-          {{.rule = Rule::sgd, .nesterov = true, .lr = 0.1, .momentum = 0.9}}};
+template <class Optimizer, class Options>
+Trial trial(const Options& options) {
+  return [=](const at::Tensor& weight) { return std::make_unique<Optimizer>(std::vector{weight}, options); };
 }
 
-std::unique_ptr<optim::Optimizer> stock_optimizer(const Recipe& recipe, const at::Tensor& weight) {
-  const Hyper& h = recipe.hyper;
-  const auto adam_options = [&](auto options) {
-    return options.betas({h.beta1, h.beta2})
-        .eps(h.eps)
-        .weight_decay(h.weight_decay)
-        .amsgrad(recipe.amsgrad);
-  };
-  const std::vector weights{weight};
-  if (h.rule == Rule::adam)
-    return std::make_unique<optim::Adam>(weights, adam_options(optim::AdamOptions(h.lr)));
-  if (h.rule == Rule::adamw)
-    return std::make_unique<optim::AdamW>(weights, adam_options(optim::AdamWOptions(h.lr)));
-  return std::make_unique<optim::SGD>(weights, optim::SGDOptions(h.lr)
-                                                   .weight_decay(h.weight_decay)
-                                                   .momentum(h.momentum)
-                                                   .dampening(h.dampening)
-                                                   .nesterov(h.nesterov));
+Trial plain_adam() {
+  return trial<optim::Adam>(optim::AdamOptions(0.01));
+}
+
+/// Each rule's optimizer, with options that reach all of its terms.
+std::vector<Trial> trials() {
+  using namespace optim;
+  using lockstep::optim::Lamb;
+  using lockstep::optim::LambOptions;
+  // A small beta2, so that the second moment falls and AMSGrad differs from Adam.
+  const auto lively = [](auto options) { return options.weight_decay(0.1).betas({0.8, 0.5}).eps(1e-3); };
+  return {plain_adam(),
+          trial<Adam>(lively(AdamOptions(0.02))),
+          trial<Adam>(lively(AdamOptions(0.02)).amsgrad(true)),
+          trial<AdamW>(lively(AdamWOptions(0.02))),
+          trial<AdamW>(lively(AdamWOptions(0.02)).amsgrad(true)),
+          trial<SGD>(SGDOptions(0.1)),
+          trial<SGD>(SGDOptions(0.1).weight_decay(0.1).momentum(0.9).dampening(0.3)),
+          trial<SGD>(SGDOptions(0.1).momentum(0.9).nesterov(true)),
+          trial<RMSprop>(RMSpropOptions(0.01)),
+          trial<RMSprop>(RMSpropOptions(0.01).alpha(0.9).eps(1e-3).centered(true)),
+          trial<RMSprop>(RMSpropOptions(0.01).eps(1e-3).weight_decay(0.1).momentum(0.5).centered(true)),
+          trial<Adagrad>(AdagradOptions(0.1)),
+          trial<Adagrad>(AdagradOptions(0.1).lr_decay(0.3).weight_decay(0.1).eps(1e-3)),
+          trial<Lamb>(lively(LambOptions(0.02))),
+          trial<Lamb>(lively(LambOptions(0.02)).max_weight_norm(2)),
+          trial<Lamb>(lively(LambOptions(0.02)).min_weight_norm(50)),
+          trial<Lamb>(lively(LambOptions(0.02)).adapt(false))};
 }
 
 /// A parameter, and its twin in fp32 or fp64 under a stock optimizer.
 struct Twins {
-  Twins(Engine& engine, const at::Tensor& values, Layout layout, const Recipe& how, int offset)
+  Twins(Engine& engine, const at::Tensor& values, Layout layout, const Trial& how, int offset)
       : ours(engine, values, layout, offset),
         stock((layout.master ? ours.master : ours.weight)
                   .to(at::kCPU, ours.states[0].scalar_type(), false, true)),
-        optimizer(stock_optimizer(how, stock)),
-        recipe(how) {}
+        optimizer(how(stock)) {}
+
+  Segment segment(std::int64_t step) const {
+    return ours.segment(detail::fused_rule(*optimizer)->recipe(optimizer->defaults(), step));
+  }
 
   void expect_equal() {
     const auto weight = ours.weight.cpu();
@@ -81,7 +79,6 @@ struct Twins {
   Parameter ours;
   at::Tensor stock;
   std::unique_ptr<optim::Optimizer> optimizer;
-  Recipe recipe;
 };
 
 void run_beside_stock(Engine& engine, std::vector<Twins>& all) {
@@ -95,7 +92,7 @@ void run_beside_stock(Engine& engine, std::vector<Twins>& all) {
       twins.stock.mutable_grad() =
           (twins.ours.grad.cpu().to(twins.stock.dtype()) / kScale).clamp(-kClipValue, kClipValue);
       twins.optimizer->step();
-      segments.push_back(twins.ours.segment(twins.recipe.hyper, step, twins.recipe.amsgrad));
+      segments.push_back(twins.segment(step));
     }
     engine.measure(segments);
     engine.update(segments, kClipValue);
@@ -110,8 +107,8 @@ TEST_P(EveryEngine, MatchesStockOptimizersInOneMixedTable) {
   std::vector<Twins> all;
   for (const Layout layout : all_layouts()) {
     for (const int offset : {0, 1}) {
-      for (const Recipe& recipe : recipes())
-        all.emplace_back(engine, at::randn({133}), layout, recipe, offset);
+      for (const Trial& how : trials())
+        all.emplace_back(engine, at::randn({133}), layout, how, offset);
     }
   }
   run_beside_stock(engine, all);
@@ -121,7 +118,19 @@ TEST_P(EveryEngine, MatchesStockAdamAtAwkwardSizes) {
   std::vector<Twins> all;
   for (const Layout layout : all_layouts()) {
     for (const auto size : awkward_sizes())
-      all.emplace_back(engine, at::randn({size}), layout, Recipe{kAdam}, size % 3);
+      all.emplace_back(engine, at::randn({size}), layout, plain_adam(), size % 3);
+  }
+  run_beside_stock(engine, all);
+}
+
+TEST_P(EveryEngine, MatchesLambAtAwkwardSizes) {
+  std::vector<Twins> all;
+  for (const Layout layout : {all_layouts()[0], all_layouts()[1], all_layouts()[2]}) {
+    for (const auto size : awkward_sizes()) {
+      // Without eps, padding would bring a NaN into the norm.
+      all.emplace_back(engine, at::randn({size}), layout,
+                       trial<lockstep::optim::Lamb>(lockstep::optim::LambOptions(0.01).eps(0)), size % 3);
+    }
   }
   run_beside_stock(engine, all);
 }
@@ -129,7 +138,7 @@ TEST_P(EveryEngine, MatchesStockAdamAtAwkwardSizes) {
 TEST_P(EveryEngine, ClipsLikeLibTorchAndCountsStepsForEachParameter) {
   std::vector<Twins> all;
   for (int i = 0; i < 2; ++i)
-    all.emplace_back(engine, at::randn({50}), all_layouts()[1], Recipe{kAdam}, 0);
+    all.emplace_back(engine, at::randn({50}), all_layouts()[1], plain_adam(), 0);
   std::array<std::int64_t, 2> steps{};
   for (int step = 0; step < 70; ++step) {
     std::vector<Segment> segments;
@@ -137,7 +146,7 @@ TEST_P(EveryEngine, ClipsLikeLibTorchAndCountsStepsForEachParameter) {
     for (int i = 0; i < (step % 3 == 0 ? 2 : 1); ++i) {
       all[i].stock.mutable_grad() = at::randn({50}, at::kDouble);
       all[i].ours.grad.copy_(all[i].stock.grad());
-      segments.push_back(all[i].ours.segment(kAdam, ++steps.at(i)));
+      segments.push_back(all[i].segment(++steps.at(i)));
       used.push_back(all[i].stock);
     }
     const double norm = torch::nn::utils::clip_grad_norm_(used, 7);
@@ -153,7 +162,7 @@ TEST_P(EveryEngine, AnOverflowLeavesEverythingUntouched) {
     const Parameter parameter(engine, at::randn({70}), layout);
     parameter.grad.fill_(1)[69] = kInfinity;
     const auto before = parameter.bytes();
-    const std::array segments{parameter.segment(kAdam, 1, true)};
+    const std::array segments{parameter.segment(adam(1, optim::AdamOptions().amsgrad(true))), parameter.segment(make_recipe<LambRule>({}, 1))};
     engine.measure(segments);
     engine.update(segments, 1);
     EXPECT_TRUE(parameter.bytes().equal(before));
@@ -165,7 +174,7 @@ TEST_P(EveryEngine, SgdIgnoresItsBufferAtTheFirstStep) {
   parameter.grad.fill_(2);
   parameter.states[0].fill_(kNan);
   engine.update(std::array{
-      parameter.segment({.rule = Rule::sgd, .lr = 0.5, .momentum = 0.9, .dampening = 0.5}, 1)});
+      parameter.segment(sgd(optim::SGDOptions(0.5).momentum(0.9).dampening(0.5)))});
   EXPECT_TRUE(parameter.states[0].eq(2).all().item<bool>());
   EXPECT_TRUE(parameter.weight.eq(-1).all().item<bool>());
 }
@@ -175,7 +184,7 @@ TEST_P(EveryEngine, MastersKeepSmallUpdatesAndYieldToTheHostsWrites) {
   for (const auto half : {at::kBFloat16, at::kHalf}) {
     const Parameter parameter(engine, at::ones({35}), {half, half, true});
     parameter.grad.fill_(-1);
-    const std::array segments{parameter.segment({.rule = Rule::sgd, .lr = kSmall}, 1)};
+    const std::array segments{parameter.segment(sgd(kSmall))};
     engine.update(segments);
     EXPECT_TRUE(parameter.weight.eq(1).all().item<bool>());
     auto expected = at::full({35}, 1 + 2 * kSmall);

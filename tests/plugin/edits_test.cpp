@@ -186,7 +186,7 @@ RANKS_TEST(Edit, UnfreezingBetweenFinalizingAndAnUnfusedStep, .sizes = {2}) {
   const auto train = [&](bool unfreeze) {
     Net net;
     net.weights[0].set_requires_grad(false);
-    torch::optim::RMSprop optimizer(net.parameters());
+    Unfused<torch::optim::RMSprop> optimizer(net.parameters());
     Plugin plugin(rank.world(), net, optimizer, {.opt_level = OptLevel::O2});
     plugin.backward(plugin.forward([&] { return net.loss(batch(rank.number, 0)); }));
     plugin.finalize_gradients();

@@ -313,7 +313,7 @@ RANKS_TEST(Graph, OtherOptimizers) {
   const Scenario scenario{
       .optimizer =
           [](Net& net) {
-            return std::make_unique<optim::RMSprop>(
+            return std::make_unique<Unfused<optim::RMSprop>>(
                 net.parameters(), optim::RMSpropOptions(1e-2).eps(1e-3).momentum(0.5));
           },
       .work = [](const Turn& t) { t.backward(t.net.loss({t.rank % 2}, t.data())); }};

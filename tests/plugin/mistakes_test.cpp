@@ -367,7 +367,7 @@ RANKS_TEST(Mistake, BadAttachments, .sizes = {1}) {
     using SGD::SGD;
   } derived(net.parameters(), 0.1);
   EXPECT_THAT(refusal(derived, {.shard_optimizer = true}),
-              mentions("cannot be sharded", "Adam, AdamW or SGD"));
+              mentions("cannot be sharded", "Adam, AdamW, SGD"));
 
   Plugin plugin(rank.world(), net, *optimizer);
   EXPECT_THAT(refusal(*optimizer, {}), mentions("'w0' already belongs"));

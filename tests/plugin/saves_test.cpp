@@ -125,7 +125,7 @@ RANKS_TEST(History, AReadErrorIsTriedAgainAndThenThrown, .sizes = {1}) {
   EXPECT_EQ(run.plugin.steps(), 6);
 
   std::ofstream(rank.folder / "step-00000006/manifest.json")
-      << R"({"format": "lockstep-checkpoint", "version": 2})";
+      << R"({"format": "lockstep-checkpoint", "version": 3})";
   EXPECT_THAT(thrown<CheckpointError>([&] { run.plugin.resume(rank.folder); }),
               mentions("a newer Lockstep"));
 }

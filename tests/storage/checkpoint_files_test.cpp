@@ -83,7 +83,7 @@ TEST_F(CheckpointFiles, EveryAlteredByteAndEveryTruncationIsRefused) {
     put_bytes(path / name, original);
   }
   EXPECT_EQ(mark_in(path), 1);
-  put_bytes(path / "manifest.json", R"({"format": "lockstep-checkpoint", "version": 2})");
+  put_bytes(path / "manifest.json", R"({"format": "lockstep-checkpoint", "version": 3})");
   EXPECT_THAT(refusal([&] { read_checkpoint(path); }), HasSubstr("use a newer Lockstep"));
 }
 

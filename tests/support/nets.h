@@ -34,6 +34,12 @@ struct Net : torch::nn::Module {
   std::vector<at::Tensor> biases;
 };
 
+/// A subclass is not fused, so it takes its own step.
+template <typename Optimizer>
+struct Unfused : Optimizer {
+  using Optimizer::Optimizer;
+};
+
 /// Activation checkpointing: runs `piece` without a graph, and again in a nested backward.
 at::Tensor recomputed(const std::function<at::Tensor(const at::Tensor&)>& piece,
                       const at::Tensor& x);

@@ -27,6 +27,8 @@ struct Growing : Loop {
           all, optim::RMSpropOptions(0.003).eps(1e-3).momentum(0.5).centered(true));
     if (rule == 3)
       optimizer = std::make_unique<optim::Adagrad>(all, optim::AdagradOptions(0.05).eps(1e-2));
+    if (rule == 4) optimizer = std::make_unique<lockstep::optim::Lamb>(all, lockstep::optim::LambOptions(0.02).eps(1e-3));
+    if (rule == 5) optimizer = std::make_unique<Unfused<optim::RMSprop>>(all, optim::RMSpropOptions(0.003).eps(1e-3));
   }
   Models models() override { return {{"in", in}, {"out", out}}; }
   std::vector<at::Tensor> tensors() override { return {in, out}; }
@@ -73,10 +75,10 @@ struct Growing : Loop {
 };
 
 RANKS_TEST(Resize, TakesMastersAndMomentsAlong) {
-  for (const int rule : {0, 1, 2, 3}) {
+  for (const int rule : {0, 1, 2, 3, 4, 5}) {
     SCOPED_TRACE(rule);
     expect_like_one_process(rank, {making<Growing>(rule)});
-    if (rule < 2) expect_like_one_process(rank, {making<Growing>(rule), {.shard_optimizer = true}});
+    if (rule < 5) expect_like_one_process(rank, {making<Growing>(rule), {.shard_optimizer = true}});
   }
 }
 

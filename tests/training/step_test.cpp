@@ -41,7 +41,7 @@ struct Script final : detail::Peers, detail::Updater, detail::StepHooks {
     work.gradients.show_final(false);
   }
   void discard() override { trace += "discard "; }
-  Update update(double factor, bool, std::int64_t number) override {
+  Update update(Peers&, double factor, bool, std::int64_t number) override {
     trace += c10::str("update*", factor, ' ');
     return {std::make_shared<detail::Outcome>(detail::Outcome::Kind::attempted, number, flags)};
   }

@@ -1,10 +1,10 @@
-#include <lockstep/core/detail/hash.h>
 #include <lockstep/core/detail/text.h>
 #include <lockstep/kernels/detail/host_reads.h>
 #include <lockstep/training/detail/auditor.h>
 #include <lockstep/training/detail/optimizers.h>
 
 #include <algorithm>
+#include <bit>
 #include <cstring>
 
 namespace lockstep::detail {
@@ -16,7 +16,7 @@ std::uint64_t sample_print(const at::Tensor& tensor) {
   const auto* bytes = static_cast<const char*>(tensor.const_data_ptr());
   const std::size_t width = std::min<std::size_t>(8, tensor.nbytes());
   const std::size_t span = tensor.nbytes() - width;
-  Hash hash;
+  std::uint64_t print = 0;
   bool found = false;
   for (std::size_t probe = 0; probe < 64 && (probe < 2 || !found); ++probe) {
     const char* place = bytes + span * (probe * 37 % 64) / 63;
@@ -25,9 +25,10 @@ std::uint64_t sample_print(const at::Tensor& tensor) {
     width == sizeof word ? std::memcpy(&word, place, sizeof word)
                          : std::memcpy(&word, place, width);
     found = found || word != 0;
-    hash.add(word);
+    // One-to-one in each word. A real hash would take longer than the reads.
+    print = (std::rotl(print, 29) ^ word) * 0x9E3779B97F4A7C15ULL;
   }
-  return hash.value();
+  return print;
 }
 
 at::Tensor as_dense(const at::Tensor& grad) {

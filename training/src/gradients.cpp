@@ -42,7 +42,11 @@ void Gradients::check_parameter(std::size_t index) {
   const at::Tensor& tensor = parameters_[index].tensor;
   const at::Tensor& view = slots_[index].view;
   const auto dtype = layout_[index].dtype;
-  if (tensor.scalar_type() != dtype || tensor.sizes() != view.sizes() ||
+  // For so few numbers a loop is faster than the call to memcmp that == becomes.
+  const auto same = [](c10::IntArrayRef a, c10::IntArrayRef b) {
+    return std::ranges::equal(a, b, [](std::int64_t x, std::int64_t y) { return x == y; });
+  };
+  if (tensor.scalar_type() != dtype || !same(tensor.sizes(), view.sizes()) ||
       tensor.device() != view.device()) {
     throw UsageError(c10::str("parameter '", parameters_[index].name, "' was ", dtype, ' ',
                               view.sizes(), " on ", view.device(), " and is now ",
@@ -50,7 +54,7 @@ void Gradients::check_parameter(std::size_t index) {
                               "; convert and move the model before attaching, or detach() first"));
   }
   // Weight, gradient and state must share one memory order. Loading a file can change it.
-  if (tensor.strides() != view.strides()) tensor.set_data(laid_out(tensor, view, dtype));
+  if (!same(tensor.strides(), view.strides())) tensor.set_data(laid_out(tensor, view, dtype));
 }
 
 void Gradients::grow() {

@@ -45,7 +45,8 @@ void Layout::divide(const std::vector<std::size_t>& run) {
 Layout::Range Layout::part(std::size_t index, int shard) const {
   const Place& place = places_[index];
   const auto bound = [&](int s) {
-    return std::clamp<std::int64_t>(s * place.shard_size - place.start, 0, place.size);
+    const std::int64_t cut = std::max<std::int64_t>(s * place.shard_size - place.start, 0);
+    return std::min((cut + options_.grain - 1) / options_.grain * options_.grain, place.size);
   };
   return {bound(shard), bound(shard + 1) - bound(shard)};
 }

@@ -1,12 +1,8 @@
 #include <ATen/ops/empty.h>
 #include <c10/util/Type.h>
 #include <lockstep/training/detail/optimizers.h>
-#include <torch/optim/adagrad.h>
-#include <torch/optim/adam.h>
-#include <torch/optim/adamw.h>
+#include <lockstep/training/detail/rule_types.h>
 #include <torch/optim/lbfgs.h>
-#include <torch/optim/rmsprop.h>
-#include <torch/optim/sgd.h>
 #include <torch/serialize/archive.h>
 
 #include <algorithm>
@@ -17,52 +13,57 @@ namespace {
 
 namespace optim = torch::optim;
 
-template <typename AdamLike, typename Visit>
-void visit_adam(AdamLike& options, Visit& visit) {
-  visit("lr", options.lr());
-  visit("beta1", std::get<0>(options.betas()));
-  visit("beta2", std::get<1>(options.betas()));
-  visit("eps", options.eps());
-  visit("weight_decay", options.weight_decay());
-  visit("amsgrad", options.amsgrad());
-}
-
 /// Calls `visit(name, reference)` for each option.
 template <typename Visit>
 void visit_options(optim::OptimizerOptions& options, Visit visit) {
-  if (auto* adam = dynamic_cast<optim::AdamOptions*>(&options)) {
-    visit_adam(*adam, visit);
-  } else if (auto* adamw = dynamic_cast<optim::AdamWOptions*>(&options)) {
-    visit_adam(*adamw, visit);
-  } else if (auto* sgd = dynamic_cast<optim::SGDOptions*>(&options)) {
-    visit("lr", sgd->lr());
-    visit("momentum", sgd->momentum());
-    visit("dampening", sgd->dampening());
-    visit("weight_decay", sgd->weight_decay());
-    visit("nesterov", sgd->nesterov());
-  } else if (auto* rmsprop = dynamic_cast<optim::RMSpropOptions*>(&options)) {
-    visit("lr", rmsprop->lr());
-    visit("alpha", rmsprop->alpha());
-    visit("eps", rmsprop->eps());
-    visit("weight_decay", rmsprop->weight_decay());
-    visit("momentum", rmsprop->momentum());
-    visit("centered", rmsprop->centered());
-  } else if (auto* adagrad = dynamic_cast<optim::AdagradOptions*>(&options)) {
-    visit("lr", adagrad->lr());
-    visit("lr_decay", adagrad->lr_decay());
-    visit("weight_decay", adagrad->weight_decay());
-    visit("eps", adagrad->eps());
-  } else {
-    double before = 0;
-    try {
-      before = options.get_lr();
-    } catch (const c10::Error&) {
-      return;  // The base class throws when the type has no learning rate.
-    }
-    double lr = before;
-    visit("lr", lr);
-    if (lr != before) options.set_lr(lr);
+  bool known = false;
+  kernels::Rules::for_each([&]<class Rule>(Rule) {
+    auto* typed = known ? nullptr : dynamic_cast<typename Rule::Options*>(&options);
+    if (typed != nullptr) Rule::visit(*typed, visit);
+    known = known || typed != nullptr;
+  });
+  if (known) return;
+  double before = 0;
+  try {
+    before = options.get_lr();
+  } catch (const c10::Error&) {
+    return;  // The base class throws when the type has no learning rate.
   }
+  double lr = before;
+  visit("lr", lr);
+  if (lr != before) options.set_lr(lr);
+}
+
+template <class Rule>
+constexpr FusedRule describe() {
+  using Given = const optim::OptimizerOptions&;
+  using Own = const typename Rule::Options&;
+  return {.number = kernels::Rules::number_of<Rule>(),
+          .names = Rule::kNames,
+          .required = Rule::kRequired,
+          .codes = Rule::kCodes,
+          .needs_norms = Rule::kNeedsNorms,
+          .format = Rule::kFormat,
+          .used = [](Given options) { return Rule::used(dynamic_cast<Own>(options)); },
+          .initial_value =
+              [](Given options) { return Rule::initial_value(dynamic_cast<Own>(options)); },
+          .recipe =
+              [](Given options, std::int64_t step) {
+                return kernels::make_recipe<Rule>(dynamic_cast<Own>(options), step);
+              },
+          .twin = [](const optim::Optimizer& optimizer) -> std::unique_ptr<optim::Optimizer> {
+            return std::make_unique<typename Rule::Optimizer>(
+                optimizer.param_groups(), dynamic_cast<Own>(optimizer.defaults()));
+          }};
+}
+
+const FusedRule* rule_for_type(const optim::Optimizer& optimizer) {
+  const FusedRule* found = nullptr;
+  kernels::Rules::for_each([&]<class Rule>(Rule) {
+    static constexpr FusedRule kDescription = describe<Rule>();
+    if (typeid(optimizer) == typeid(typename Rule::Optimizer)) found = &kDescription;
+  });
+  return found;
 }
 
 torch::serialize::InputArchive open_archive(const at::Tensor& bytes, c10::Device device) {
@@ -154,14 +155,11 @@ std::string type_name(const optim::Optimizer& optimizer) {
   return c10::demangle(typeid(optimizer).name());
 }
 
-std::optional<kernels::Rule> fused_rule(const optim::Optimizer& optimizer) {
+const FusedRule* fused_rule(const optim::Optimizer& optimizer) {
   for (const auto& group : optimizer.param_groups()) {
-    if (std::ranges::any_of(group.params(), &at::Tensor::is_complex)) return std::nullopt;
+    if (std::ranges::any_of(group.params(), &at::Tensor::is_complex)) return nullptr;
   }
-  if (typeid(optimizer) == typeid(optim::Adam)) return kernels::Rule::adam;
-  if (typeid(optimizer) == typeid(optim::AdamW)) return kernels::Rule::adamw;
-  if (typeid(optimizer) == typeid(optim::SGD)) return kernels::Rule::sgd;
-  return std::nullopt;
+  return rule_for_type(optimizer);
 }
 
 bool keeps_no_state(const optim::Optimizer& optimizer) {
@@ -176,28 +174,19 @@ bool needs_closure(const optim::Optimizer& optimizer) {
 }
 
 bool may_search(const optim::Optimizer& optimizer) {
-  const std::type_info& type = typeid(optimizer);
-  return type != typeid(optim::Adam) && type != typeid(optim::AdamW) &&
-         type != typeid(optim::SGD) && type != typeid(optim::RMSprop) &&
-         type != typeid(optim::Adagrad);
+  return rule_for_type(optimizer) == nullptr;
 }
 
 std::optional<ParameterState> open_state(optim::OptimizerParamState& state) {
-  if (auto* adam = dynamic_cast<optim::AdamParamState*>(&state)) {
-    return {{adam->step(), {&adam->exp_avg(), &adam->exp_avg_sq(), &adam->max_exp_avg_sq()}}};
-  }
-  if (auto* adamw = dynamic_cast<optim::AdamWParamState*>(&state)) {
-    return {{adamw->step(), {&adamw->exp_avg(), &adamw->exp_avg_sq(), &adamw->max_exp_avg_sq()}}};
-  }
-  if (auto* sgd = dynamic_cast<optim::SGDParamState*>(&state))
-    return {{0, {&sgd->momentum_buffer()}}};
-  if (auto* rms = dynamic_cast<optim::RMSpropParamState*>(&state)) {
-    return {{rms->step(), {&rms->square_avg(), &rms->momentum_buffer(), &rms->grad_avg()}}};
-  }
-  if (auto* adagrad = dynamic_cast<optim::AdagradParamState*>(&state)) {
-    return {{adagrad->step(), {&adagrad->sum()}}};
-  }
-  return std::nullopt;
+  std::optional<ParameterState> contents;
+  kernels::Rules::for_each([&]<class Rule>(Rule) {
+    auto* typed = contents ? nullptr : dynamic_cast<typename Rule::State*>(&state);
+    if (typed == nullptr) return;
+    const kernels::StateFields fields = Rule::fields(*typed);
+    contents = {fields.step != nullptr ? *fields.step : 0,
+                {std::begin(fields.moments), std::ranges::find(fields.moments, nullptr)}};
+  });
+  return contents;
 }
 
 optim::OptimizerParamState* state_of(const Optimizers& optimizers, const NamedTensor& parameter) {

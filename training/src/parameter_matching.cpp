@@ -36,7 +36,23 @@ void take_names(NamedTensor& known, const NamedTensor& listed) {
   known.aliases = std::move(names);
 }
 
+std::uint64_t hash_of(const ModelScan& scan) {
+  Hash hash;
+  for (const auto* list : {&scan.parameters, &scan.buffers}) {
+    hash.add(list->size());
+    for (const NamedTensor& entry : *list) {
+      hash.add(entry.name).add(reinterpret_cast<std::uintptr_t>(key_of(entry.tensor)));
+      for (const std::string& alias : entry.aliases) hash.add(alias);
+    }
+  }
+  return hash.value();
+}
+
 }  // namespace
+
+bool Parameters::is_current() const {
+  return outline() == outline_ && hash_of(ModelScan(models_)) == scan_hash_;
+}
 
 void Parameters::rescan() {
   Keys optimized;
@@ -50,6 +66,7 @@ void Parameters::rescan() {
     if (displaced.defined() && optimized.contains(key_of(displaced))) reinstate(i);
   }
   ModelScan scan(models_);
+  scan_hash_ = hash_of(scan);
   buffers_ = std::move(scan.buffers);
   attributes_ = std::move(scan.attributes);
   const std::vector<bool> seen = match_names(std::move(scan.parameters), optimized);

@@ -65,7 +65,7 @@ void Parameters::refresh() {
 }
 
 bool Parameters::take_replacements(bool thorough) {
-  if (!thorough && outline() == outline_) return false;
+  if (thorough ? is_current() : outline() == outline_) return false;
   Parameters next = rescanned();
   if (next.revision_ == revision_) return false;
   *this = std::move(next);

@@ -9,7 +9,8 @@ void PlainUpdater::finalize(double factor) {
   work_.gradients.show_final(false);
 }
 
-Updater::Update PlainUpdater::update(double factor, bool is_final, std::int64_t number) {
+Updater::Update PlainUpdater::update(Peers& /*peers*/, double factor, bool is_final,
+                                     std::int64_t number) {
   if (!is_final) finalize(factor);
   Update update{.outcome = std::make_shared<Outcome>(Outcome::Kind::attempted, number, status()),
                 .unfused = work_.parameters.optimizers()};

@@ -298,7 +298,7 @@ StepResult Step::update(double factor, const CallSite& site, Ending& ending) {
     return StepResult(std::make_shared<Outcome>(Outcome::Kind::dropped, number, updater_.status()));
   }
   const bool was_final = std::exchange(current_.phase, Phase::updating) == Phase::final;
-  const Updater::Update update = updater_.update(factor, was_final, number);
+  const Updater::Update update = updater_.update(peers_, factor, was_final, number);
   std::shared_ptr<const Outcome> outcome = update.outcome;
   if (closure_ == nullptr) unread_ = outcome;
   std::vector<at::Tensor> wholes;

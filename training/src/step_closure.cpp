@@ -129,7 +129,7 @@ std::shared_ptr<const Outcome> Step::search(const Updater::Update& first, const 
       peers_.share_buffers();
       current_.phase = Phase::updating;
       const auto outcome =
-          current_.applies ? updater_.update(1, true, progress_.steps).outcome : dropped();
+          current_.applies ? updater_.update(peers_, 1, true, progress_.steps).outcome : dropped();
       if (!current_.applies || outcome->overflowed()) failed = outcome;
     } catch (...) {
       ending.failure = std::current_exception();

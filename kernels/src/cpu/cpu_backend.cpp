@@ -7,8 +7,8 @@
 #include <string>
 #include <vector>
 
+#include <lockstep/kernels/detail/float_mode.h>
 #include "backend.h"
-#include "cpu/float_mode.h"
 #include "cpu/loops.h"
 
 namespace lockstep::kernels {
@@ -60,10 +60,40 @@ class CpuBackend final : public Backend {
     decide(total_of(partials_), decision, *status);
   }
 
-  void update(const Plan& plan, const Status* status, double clip_value) override {
+  void probe(const Plan& plan, const Status* status, double clip_value, Squares* sums) override {
     if (status->overflow != 0) return;
     for_each_chunk(plan, [&](const Task& task, Range range, std::int64_t /*chunk*/) {
-      loops_.update(task, range, status->multiplier, clip_value);
+      if (task.first_sum < 0) return;
+      sums[sum_at(task, range)] = loops_.probe(
+          task, range, {plan.recipes()[task.recipe], status->multiplier, clip_value, 0});
+    });
+  }
+
+  void update(const Plan& plan, const Status* status, double clip_value,
+              const Squares* sums) override {
+    if (status->overflow != 0) return;
+    const auto tasks = plan.tasks();
+    std::vector<double> rates(sums != nullptr ? tasks.size() : 0);
+    for (std::size_t t = 0; t < rates.size(); ++t) {
+      const Task& task = tasks[t];
+      if (task.first_sum < 0) continue;
+      const FloatMode mode;
+      rates[t] = rate_of(plan.recipes()[task.recipe], sums + task.first_sum, sums_of(task));
+    }
+    for_each_chunk(plan, [&](const Task& task, Range range, std::int64_t /*chunk*/) {
+      const std::size_t t = &task - tasks.data();
+      // Small weights lie all over the heap, where no prefetcher finds them.
+      constexpr std::size_t kAhead = 4;
+      if (t + kAhead < tasks.size()) __builtin_prefetch(tasks[t + kAhead].weight);
+      loops_.update(task, range,
+                    {plan.recipes()[task.recipe], status->multiplier, clip_value,
+                     rates.empty() ? 0 : rates[t]});
+    });
+  }
+
+  void recode(const Plan& plan, const Recoding& plain) override {
+    for_each_chunk(plan, [&](const Task& task, Range range, std::int64_t /*chunk*/) {
+      loops_.recode(task, range, plain);
     });
   }
 
@@ -117,9 +147,7 @@ class CpuBackend final : public Backend {
   std::vector<Partial> partials_;
 };
 
-}  // namespace
-
-const Loops& preferred_loops() {
+const Loops& choose_loops() {
   std::string wanted = at::get_cpu_capability();
   for (char& letter : wanted) letter = static_cast<char>(std::tolower(letter));
   const auto supported = supported_loops();
@@ -128,6 +156,13 @@ const Loops& preferred_loops() {
   }
   // LibTorch takes ATEN_CPU_CAPABILITY on trust, even where the processor has less.
   return wanted.starts_with("avx") ? *supported.back() : *supported.front();
+}
+
+}  // namespace
+
+const Loops& preferred_loops() {
+  static const Loops& chosen = choose_loops();
+  return chosen;
 }
 
 std::unique_ptr<Backend> make_cpu_backend(const Loops& loops) {

@@ -12,7 +12,9 @@ struct Loops {
   /// As ATEN_CPU_CAPABILITY spells it.
   const char* name;
   Partial (*measure)(const Task& task, Range range, Norm norm);
-  void (*update)(const Task& task, Range range, double multiplier, double clip_value);
+  Squares (*probe)(const Task& task, Range range, const Context& context);
+  void (*update)(const Task& task, Range range, const Context& context);
+  void (*recode)(const Task& task, Range range, const Recoding& plain);
   void (*rescale)(const Task& task, Range range, double multiplier, double clip_value);
   void (*blend)(const Task& task, Range range, const Blend& how);
   std::uint64_t (*checksum)(const Task& task, Range range);

@@ -1,7 +1,8 @@
 #include <array>
 #include <cfenv>
 
-#include "cpu/float_mode.h"
+#include <lockstep/kernels/detail/float_mode.h>
+#include <lockstep/kernels/detail/stream_bytes.h>
 #include "cpu/loops.h"
 
 namespace lockstep::kernels {
@@ -30,6 +31,10 @@ FloatMode::~FloatMode() {
 }
 
 #endif
+
+void stream_bytes(void* to, const void* from, std::size_t bytes) {
+  if (bytes > 0) memcpy(to, from, bytes);
+}
 
 std::span<const Loops* const> supported_loops() {
   static constexpr std::array kSupported{&kBaselineLoops};

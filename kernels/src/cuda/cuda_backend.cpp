@@ -3,7 +3,7 @@
 #include <c10/cuda/CUDAGuard.h>
 #include <c10/cuda/CUDAStream.h>
 
-#include <cstring>
+#include <algorithm>
 #include <vector>
 
 #include "backend.h"
@@ -23,7 +23,7 @@ class Submission {
       : guard_(device),
         queue_{c10::cuda::getCurrentCUDAStream(device.index()).stream(),
                [this](std::size_t bytes) { return allocate(bytes).data_ptr(); }},
-        table_{upload(plan.tasks()), std::ssize(plan.tasks()), plan.chunks()} {}
+        table_(upload(plan)) {}
 
   const Queue& queue() const { return queue_; }
   Table table() const { return table_; }
@@ -34,12 +34,19 @@ class Submission {
     return memory_.emplace_back(at::empty({static_cast<std::int64_t>(bytes)}, options));
   }
 
-  const Task* upload(std::span<const Task> tasks) {
-    if (tasks.empty()) return nullptr;
-    const at::Tensor rows = allocate(tasks.size_bytes());
+  /// The recipes follow the tasks, in one copy.
+  Table upload(const Plan& plan) {
+    const auto tasks = std::as_bytes(plan.tasks());
+    const auto recipes = std::as_bytes(plan.recipes());
+    if (tasks.empty()) return {};
+    const at::Tensor rows = allocate(tasks.size() + recipes.size());
     const at::Tensor staged = at::empty(rows.sizes(), at::dtype(at::kByte).pinned_memory(true));
-    std::memcpy(staged.data_ptr(), tasks.data(), tasks.size_bytes());
-    return static_cast<const Task*>(rows.copy_(staged, /*non_blocking=*/true).data_ptr());
+    std::ranges::copy(recipes,
+                      std::ranges::copy(tasks, static_cast<std::byte*>(staged.data_ptr())).out);
+    const auto* first =
+        static_cast<const Task*>(rows.copy_(staged, /*non_blocking=*/true).data_ptr());
+    return {first, std::ssize(plan.tasks()), plan.chunks(),
+            reinterpret_cast<const Recipe*>(first + plan.tasks().size()), plan.has_codes()};
   }
 
   c10::cuda::CUDAGuard guard_;
@@ -55,8 +62,15 @@ class CudaBackend final : public Backend {
   void measure(const Plan& plan, const Decision& decision, Status* status) override {
     submit(plan, launch_measure, decision, status);
   }
-  void update(const Plan& plan, const Status* status, double clip_value) override {
-    submit(plan, launch_update, status, clip_value);
+  void probe(const Plan& plan, const Status* status, double clip_value, Squares* sums) override {
+    submit(plan, launch_probe, status, clip_value, sums);
+  }
+  void update(const Plan& plan, const Status* status, double clip_value,
+              const Squares* sums) override {
+    submit(plan, launch_update, status, clip_value, sums);
+  }
+  void recode(const Plan& plan, const Recoding& plain) override {
+    submit(plan, launch_recode, plain);
   }
   void rescale(const Plan& plan, const Status* status, double clip_value) override {
     submit(plan, launch_rescale, status, clip_value);

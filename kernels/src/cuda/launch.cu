@@ -1,32 +1,16 @@
-#include <lockstep/kernels/detail/lanes/cuda.h>
-#include <thrust/binary_search.h>
 #include <thrust/execution_policy.h>
 #include <thrust/iterator/counting_iterator.h>
 #include <thrust/iterator/transform_iterator.h>
 #include <thrust/transform.h>
 
-#include <algorithm>
 #include <cub/block/block_reduce.cuh>
 #include <cub/device/device_segmented_reduce.cuh>
 
-#include "cuda/launch.h"
+#include "cuda/grid.h"
 #include "cuda/threads.h"
 
 namespace lockstep::kernels {
 namespace {
-
-struct StartsAfter {
-  LOCKSTEP_INLINE bool operator()(std::int64_t chunk, const Task& task) const {
-    return chunk < task.first_chunk;
-  }
-};
-
-/// The last task that starts at or before `chunk`, which passes over empty ones. Searching here
-/// keeps the upload to one row for each tensor rather than one for each chunk.
-__device__ const Task& owner_of(Table table, std::int64_t chunk) {
-  const Task* end = table.tasks + table.task_count;
-  return *(thrust::upper_bound(thrust::seq, table.tasks, end, chunk, StartsAfter{}) - 1);
-}
 
 struct Combine {
   __device__ Partial operator()(Partial a, Partial b) const { return combine(a, b); }
@@ -52,12 +36,6 @@ __global__ void __launch_bounds__(kBlockThreads)
     decide_kernel(const Partial* partials, std::int64_t chunks, Decision decision, Status* status) {
   const Partial total = block_total(gather_thread(partials, chunks, threadIdx.x));
   if (threadIdx.x == 0) decide(total, decision, *status);
-}
-
-__global__ void __launch_bounds__(kBlockThreads)
-    update_kernel(Table table, const Status* status, double clip_value) {
-  const Task& task = owner_of(table, blockIdx.x);
-  update_thread<DeviceLanes>(task, range_of(task, blockIdx.x), threadIdx.x, *status, clip_value);
 }
 
 __global__ void __launch_bounds__(kBlockThreads)
@@ -104,21 +82,6 @@ struct FirstValue {
   }
 };
 
-template <class T>
-T* allocate(const Queue& queue, std::int64_t count) {
-  // Never null, which CUB would take for a request to size its storage.
-  return static_cast<T*>(queue.allocate(std::max<std::size_t>(count * sizeof(T), 1)));
-}
-
-template <class... Parameters, class... Arguments>
-void launch(const char* what, void (*kernel)(Parameters...), std::int64_t blocks,
-            const Queue& queue, Arguments... arguments) {
-  if (blocks == 0) return;  // CUDA refuses an empty grid
-  // The limit of 2^31 - 1 blocks is 3.5e13 elements.
-  kernel<<<static_cast<unsigned>(blocks), kBlockThreads, 0, queue.stream>>>(arguments...);
-  check_cuda(cudaGetLastError(), what);
-}
-
 const Partial* measure_chunks(const Queue& queue, Table table, Norm norm) {
   auto* partials = allocate<Partial>(queue, table.chunks);
   launch("the gradient norm", measure_kernel, table.chunks, queue, table, norm, partials);
@@ -144,10 +107,6 @@ void sum_by_task(const Queue& queue, Table table, Values values, std::int64_t pe
 void launch_measure(const Queue& queue, Table table, const Decision& decision, Status* status) {
   const Partial* partials = measure_chunks(queue, table, decision.norm);
   launch("the overflow check", decide_kernel, 1, queue, partials, table.chunks, decision, status);
-}
-
-void launch_update(const Queue& queue, Table table, const Status* status, double clip_value) {
-  launch("the update", update_kernel, table.chunks, queue, table, status, clip_value);
 }
 
 void launch_rescale(const Queue& queue, Table table, const Status* status, double clip_value) {

@@ -16,6 +16,8 @@ struct Table {
   const Task* tasks;
   std::int64_t task_count;
   std::int64_t chunks;
+  const Recipe* recipes;
+  bool has_codes;
 };
 
 /// Where launches go. The stream's device is the current one.
@@ -27,7 +29,11 @@ struct Queue {
 
 // Backend's calls. None waits for the device, and each throws if a launch fails.
 void launch_measure(const Queue& queue, Table table, const Decision& decision, Status* status);
-void launch_update(const Queue& queue, Table table, const Status* status, double clip_value);
+void launch_probe(const Queue& queue, Table table, const Status* status, double clip_value,
+                  Squares* sums);
+void launch_update(const Queue& queue, Table table, const Status* status, double clip_value,
+                   const Squares* sums);
+void launch_recode(const Queue& queue, Table table, const Recoding& plain);
 void launch_rescale(const Queue& queue, Table table, const Status* status, double clip_value);
 void launch_blend(const Queue& queue, Table table, const Blend& how);
 void launch_copy(const Queue& queue, Table table);

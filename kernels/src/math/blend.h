@@ -2,7 +2,7 @@
 
 // blend()'s arithmetic. See Note [One source for all processors].
 
-#include "math/update.h"
+#include "math/masters.h"
 
 namespace lockstep::kernels {
 

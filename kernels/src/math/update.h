@@ -2,7 +2,7 @@
 
 // Pass 2's arithmetic. See Note [One source for all processors].
 
-#include <lockstep/kernels/detail/lanes/formats.h>
+#include <lockstep/kernels/detail/rules.h>
 
 namespace lockstep::kernels {
 
@@ -18,8 +18,11 @@ struct Rescaling {
   template <class Value>
   LOCKSTEP_INLINE Value operator()(Value stored) const {
     const Value grad = stored * coarse * fine;
-    const Value capped = grad > limit ? Value{} + limit : grad;
-    return capped < -limit ? Value{} - limit : capped;
+    // In this form they are one instruction each.
+    const Value high = limit - Value{};
+    const Value low = -limit - Value{};
+    const Value capped = high < grad ? high : grad;
+    return capped < low ? low : capped;
   }
 };
 
@@ -29,66 +32,72 @@ LOCKSTEP_INLINE Rescaling<T> make_rescaling(double multiplier, double clip_value
   return {static_cast<T>(coarse), static_cast<T>(multiplier / coarse), static_cast<T>(clip_value)};
 }
 
-/// Which terms of the update apply.
-struct Form {
-  /// How many of the segment's states are in use: 0 or 1 for SGD, 2 for Adam, 3 with AMSGrad.
-  std::uint8_t states;
-  bool nesterov;
-  /// SGD's first step, where the buffer's old contents mean nothing.
-  bool starts_buffer;
-  bool adds_decay;
+/// What a task's update needs beside the task.
+struct Context {
+  const Recipe& recipe;
+  double multiplier;
+  double clip_value;
+  /// For a rule that needs norms.
+  double rate;
 };
 
-/// An optimizer's options at one step, with all that is the same for each element worked out.
-template <class T>
-struct Coefficients {
-  Form form;
-  T added_decay;  // Adam and SGD add this much of the weight to the gradient
-  T keep_weight;  // AdamW shrinks the weight instead
-  T keep_first;
-  T take_first;
-  T keep_second;
-  T take_second;
-  T second_correction;
-  T eps;
-  T step_size;
+/// For such a rule, the sums of squares over a chunk.
+struct Squares {
+  double weight;
+  double direction;
 };
 
-template <class T>
-LOCKSTEP_INLINE Coefficients<T> narrow(const Coefficients<double>& c) {
-  return {c.form,
-          static_cast<T>(c.added_decay),
-          static_cast<T>(c.keep_weight),
-          static_cast<T>(c.keep_first),
-          static_cast<T>(c.take_first),
-          static_cast<T>(c.keep_second),
-          static_cast<T>(c.take_second),
-          static_cast<T>(c.second_correction),
-          static_cast<T>(c.eps),
-          static_cast<T>(c.step_size)};
-}
+/// A rule at one step. As a local copy it is not reloaded after each store.
+template <class Rule, class T>
+struct Stepper {
+  LOCKSTEP_INLINE explicit Stepper(const Context& context)
+      : coefficients(coefficients_of<Rule, T>(context.recipe)),
+        rescaling(make_rescaling<T>(context.multiplier, context.clip_value)),
+        rate(static_cast<T>(context.rate)) {}
 
-/// The master, unless the host has written to the half weight since that was rounded from it.
-template <class Lanes, class Half, class Value>
-LOCKSTEP_INLINE Value reconcile(Half format, Value weight, Value master) {
-  return Lanes::round(format, master) == weight ? master : weight;
-}
-
-/// Returns the new weight, and updates the states that the form uses.
-template <class Lanes, class T, class Value>
-LOCKSTEP_INLINE Value optimize(const Coefficients<T>& c, Value grad, Value weight, Value& first,
-                               Value& second, Value& second_peak) {
-  if (c.form.adds_decay) grad += weight * c.added_decay;
-  if (c.form.states == 0) return weight - grad * c.step_size;
-  first = c.form.starts_buffer ? grad : first * c.keep_first + grad * c.take_first;
-  if (c.form.states == 1) {
-    return weight - (c.form.nesterov ? grad + first * c.keep_first : first) * c.step_size;
+  /// The rule's own result, for a stored gradient.
+  template <class Lanes, class Value>
+  LOCKSTEP_INLINE Value apply(Value grad, Value weight, Value* moments) const {
+    return Rule::template apply<Lanes>(coefficients, rescaling(grad), weight, moments);
   }
-  second = second * c.keep_second + grad * c.take_second * grad;
-  Value variance = second;
-  if (c.form.states == 3) variance = second_peak = second_peak > second ? second_peak : second;
-  const Value denominator = Lanes::sqrt(variance) * c.second_correction + c.eps;
-  return weight * c.keep_weight - first * c.step_size / denominator;
+
+  /// The new weight.
+  template <class Lanes, class Value>
+  LOCKSTEP_INLINE Value step(Value grad, Value weight, Value* moments) const {
+    const Value result = apply<Lanes>(grad, weight, moments);
+    return Rule::kNeedsNorms ? weight - result * rate : result;
+  }
+
+  typename Rule::template Coefficients<T> coefficients;
+  Rescaling<T> rescaling;
+  T rate;
+};
+
+LOCKSTEP_INLINE bool uses(unsigned moments, int moment) {
+  return ((moments >> moment) & 1U) != 0;
+}
+
+template <class Rule>
+LOCKSTEP_INLINE double rate_as(Rule /*rule*/, [[maybe_unused]] const Recipe& recipe,
+                               [[maybe_unused]] Squares total) {
+  double rate = 0;
+  if constexpr (Rule::kNeedsNorms) {
+    rate = Rule::rate(coefficients_of<Rule, double>(recipe), ::sqrt(total.weight),
+                      ::sqrt(total.direction));
+  }
+  return rate;
+}
+
+/// Given the sums of all of a parameter's chunks. They are added in order, on any device.
+LOCKSTEP_INLINE double rate_of(const Recipe& recipe, const Squares* sums, std::int64_t count) {
+  Squares total{};
+  for (std::int64_t i = 0; i < count; ++i) {
+    total.weight += sums[i].weight;
+    total.direction += sums[i].direction;
+  }
+  double rate = 0;
+  Rules::with(recipe.rule, [&](auto rule) { rate = rate_as(rule, recipe, total); });
+  return rate;
 }
 
 }  // namespace lockstep::kernels

@@ -11,6 +11,9 @@
 #include <lockstep/plugin/safetensors.h>
 #include <lockstep/plugin/saved.h>
 #include <lockstep/samplers/distributed_sampler.h>
+#include <lockstep/training/lamb.h>
+#include <torch/optim/adagrad.h>
 #include <torch/optim/adam.h>
 #include <torch/optim/adamw.h>
+#include <torch/optim/rmsprop.h>
 #include <torch/optim/sgd.h>

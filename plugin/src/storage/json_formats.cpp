@@ -1,5 +1,6 @@
 #include "json_formats.h"
 
+#include <algorithm>
 #include <limits>
 
 #include "strict_json.h"
@@ -12,7 +13,7 @@ using Values = std::map<std::string, std::string>;
 
 constexpr const char* kMetadataKey = "__metadata__";
 constexpr const char* kFormatName = "lockstep-checkpoint";
-constexpr int64_t kFormatVersion = 1;
+constexpr int64_t kFormatVersion = 2;
 
 const Json& member(const Json& object, const char* key, const std::string& owner) {
   const auto found = object.find(key);
@@ -148,9 +149,13 @@ Values parse_index(std::string_view text) {
 }
 
 std::string format_manifest(const Manifest& manifest) {
+  // Whatever an older Lockstep can read stays at version 1.
+  const bool is_new = std::ranges::any_of(manifest.values, [](const auto& value) {
+    return value.first.ends_with("optimizers/format");
+  });
   const Json root = {
       {"format", kFormatName},
-      {"version", kFormatVersion},
+      {"version", is_new ? kFormatVersion : 1},
       {"step", manifest.step},
       {"metric", manifest.metric ? Json(*manifest.metric) : Json()},
       {"values", from_values(manifest.values)},
@@ -168,8 +173,9 @@ Manifest parse_manifest(std::string_view text) {
   }
   const int64_t version = as_count(member(root, "version", "it"), "its version");
   if (version > kFormatVersion) {
-    throw Fault("it has format version " + std::to_string(version) + ", and this Lockstep reads " +
-                    std::to_string(kFormatVersion) + "; use a newer Lockstep",
+    throw Fault("it has format version " + std::to_string(version) +
+                    ", and this Lockstep reads up to " + std::to_string(kFormatVersion) +
+                    "; use a newer Lockstep",
                 /*proves=*/false);
   }
   const size_t seal_size = seal("").size();

@@ -65,6 +65,7 @@ class Amp {
   /// Idempotent. After it the gradients are unscaled, at least fp32, and free to edit.
   bool finalize_gradients();
   /// For each parameter of the optimizers, its fp32 master or else itself, with its gradient.
+  /// Throws UsageError when the masters are compact.
   std::vector<at::Tensor> master_params();
 
   /// Unscales, clips, updates and clears. The fused optimizers do not wait for the device.
@@ -105,6 +106,10 @@ class Amp {
 
  private:
   StepResult step_with(const std::function<at::Tensor()>& closure);
+  /// The optimizers' parameters, which show the same final gradients as any masters.
+  std::vector<at::Tensor> trained() const;
+  friend double clip_grad_norm_(Amp& amp, double max_norm, GradNorm norm);
+  friend void clip_grad_value_(Amp& amp, double max_value);
 
   struct Impl;
   Impl& impl() const;

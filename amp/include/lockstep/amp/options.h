@@ -76,6 +76,10 @@ struct Options {
   std::function<void(const std::string&)> log{};
   /// Each loss is a sum over its samples, so a step adds up ranks and micro-batches.
   bool summed_loss = false;
+  /// Keeps each master as its bf16 weight and 2 more bytes, with fp32's precision.
+  bool compact_masters = false;
+  /// Keeps the moments of Adam, AdamW, SGD and LAMB in a byte each, but for small tensors.
+  bool compact_moments = false;
 };
 
 }  // namespace amp

@@ -21,11 +21,14 @@ struct PluginOptions {
   std::int64_t accumulation_steps = 1;
   std::int64_t max_consecutive_skips = 50;
 
-  /// Each rank keeps and updates 1/N of the masters and moments. Only for Adam, AdamW and SGD.
+  /// Each rank keeps and updates 1/N of the masters and moments. Only for fused optimizers.
   bool shard_optimizer = false;
   ddp::Options distributed{};
   /// Each loss is a sum over its samples, so a step adds up ranks and micro-batches.
   bool summed_loss = false;
+  // Less memory for the optimizer's state: amp::Options describes both.
+  bool compact_masters = false;
+  bool compact_moments = false;
 };
 
 struct LoadOptions {

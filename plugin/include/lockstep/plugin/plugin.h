@@ -141,7 +141,7 @@ class Plugin {
   /// nothing, and returns false.
   bool finalize_gradients(const CallSite& site = {});
   /// For each parameter of the optimizers, its fp32 master or else itself, with its gradient.
-  /// Throws UsageError when the masters are sharded.
+  /// Throws UsageError when the masters are sharded or compact.
   std::vector<at::Tensor> master_params();
 
   // The step.

@@ -34,6 +34,8 @@ struct Config {
   bool masters = false;
   LossScale scale;
   bool scaled = false;
+  /// Whether some optimizer's step depends on the norms of whole parameters.
+  bool needs_norms = false;
   /// Tests turn this on for the CPU.
   bool deferred = false;
 };

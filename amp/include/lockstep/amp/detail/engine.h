@@ -25,7 +25,7 @@ class Engine final : public lockstep::detail::Updater {
   void finalize(double factor) override;
   void discard() override;
   void prepare() override;
-  Update update(double factor, bool is_final, std::int64_t number) override;
+  Update update(Peers& peers, double factor, bool is_final, std::int64_t number) override;
   Scope hand_over() override;
   void book(bool overflowed) override { fused_.book(overflowed); }
   bool has_frozen_writes() const override { return !frozen_.written().empty(); }
@@ -50,12 +50,12 @@ class Engine final : public lockstep::detail::Updater {
   void check_weights(const StateDict& weights);
   void load_weights(const StateDict& weights);
 
-  /// The weights under "model/", and the fused moments.
-  StateDict large_state(Peers& peers, const Keep& keep);
+  /// The weights under "model/", and the fused moments, all under that prefix.
+  void large_state(Peers& peers, const std::string& prefix, const Sink& sink);
   /// All the rest.
   StateDict small_state(const Progress& progress);
-  /// `state` under the names that the parameters have here, for the two calls below or for its
-  /// weights alone. Throws CheckpointError.
+  /// `state` under the names that the parameters and moments have here, for the two calls below or
+  /// for its weights alone. Throws CheckpointError.
   StateDict with_present_names(StateDict state, bool to_resume = true);
   /// For a run that has taken that many steps.
   void check_state(const StateDict& state, std::int64_t steps);
@@ -77,6 +77,7 @@ class Engine final : public lockstep::detail::Updater {
   void refresh();
   void reshape(std::size_t index, c10::IntArrayRef shape, History history);
   void keep_widening();
+  StateDict renamed(StateDict state, bool to_resume);
   void load_widths(const StateDict& state, std::int64_t steps);
   std::string describe_groups() const;
   bool has_gradient(std::size_t index) const;

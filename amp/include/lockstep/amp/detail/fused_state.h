@@ -4,19 +4,27 @@
 #include <lockstep/amp/detail/weights.h>
 
 #include <array>
+#include <map>
 #include <memory>
 #include <optional>
 #include <vector>
 
 namespace lockstep::amp::detail {
 
-/// The moments of Adam, AdamW and SGD, and the table from which pass 2 updates their parameters.
+/// The moments of the fused optimizers, and the tables from which pass 2 updates their parameters.
 class FusedState {
  public:
-  /// One table, and one more for each further time that a parameter is listed in its optimizer.
-  using Tables = std::vector<std::vector<kernels::Segment>>;
+  struct Tables {
+    /// One table, and one more for each further time that a parameter is listed in its optimizer.
+    std::vector<std::vector<kernels::Segment>> segments;
+    std::vector<kernels::Recipe> recipes;
+  };
 
-  FusedState(Workspace& work, Weights& weights);
+  FusedState(const Config& config, Workspace& work, Weights& weights);
+  /// Leaves the host's entries with moments that their optimizer can step, unless they are sharded.
+  ~FusedState();
+  FusedState(const FusedState&) = delete;
+  FusedState& operator=(const FusedState&) = delete;
 
   /// Allocates moments, and takes in state that the host had or loaded. Throws UsageError if that
   /// does not fit.
@@ -26,67 +34,94 @@ class FusedState {
   /// Those parameters.
   const Indices& planned() const { return planned_; }
   void await(std::shared_ptr<const lockstep::detail::Outcome> outcome) {
-    context_->unread = std::move(outcome);
+    registry_->unread = std::move(outcome);
   }
   /// Takes the counts back if the awaited step overflowed.
   void book(bool overflowed);
-  bool is_fused(std::size_t optimizer) const { return rules_[optimizer].has_value(); }
+  bool is_fused(std::size_t optimizer) const { return rules_[optimizer] != nullptr; }
 
   /// Tensors are "NAME/exp_avg" and so on, and "NAME/step".
-  StateDict read(Peers& peers, const Keep& keep);
+  void read(Peers& peers, const std::string& prefix, const Sink& sink);
+  /// The lowest version of the checkpoint format that has those.
+  int format() const;
+  /// The same tensors, from what that optimizer's own save() wrote.
+  StateDict read_archive(std::size_t optimizer, const at::Tensor& bytes) const;
   void check(const StateDict& state, const StateDict& weights) const;
   void load(const StateDict& state);
   /// Replaces the entries by plain ones, or only that parameter's until the next adopt().
   void restore(Peers& peers, std::optional<std::size_t> only = {});
 
  private:
-  struct Entry {
-    /// Of this rank's part, 1-D.
-    std::array<at::Tensor, 3> moments{};
-    /// What the host's entry holds: the same memory, with the parameter's shape unless sharded.
-    std::array<at::Tensor, 3> shown{};
-    bool zero = true;
-    std::int64_t revision = 0;
-    /// The host's entry as adopt() found it, if there was one.
-    AttachedState* attached = nullptr;
-  };
-  struct Group {
-    kernels::Hyper hyper;
-    int moments = 0;
-  };
   using StateMap =
       std::remove_reference_t<decltype(std::declval<torch::optim::Optimizer>().state())>;
+  struct Entry {
+    /// Where the host has the entry. Null unless the parameter is in a fused optimizer.
+    StateMap* states = nullptr;
+    void* key = nullptr;
+    /// What the host's entry holds: the memory of `moments`, with the parameter's shape unless it
+    /// is sharded or coded.
+    MomentTensors shown{};
+    /// Of this rank's part, 1-D.
+    MomentTensors moments{};
+    bool coded = false;
+    bool zero = true;
+    std::int64_t revision = 0;
+  };
+  struct Group {
+    const FusedRule* rule = nullptr;
+    const torch::optim::OptimizerOptions* options = nullptr;
+    unsigned moments = 0;
+    /// The step count for which this step last needed a recipe, and that recipe.
+    std::pair<std::int64_t, std::int32_t> latest{-1, 0};
+    std::map<std::int64_t, std::int32_t> recipes{};
+  };
+  /// One update of a parameter, with what its segment has in every step.
+  struct Listing {
+    std::size_t index;
+    std::uint32_t repeat;
+    std::uint32_t group;
+    kernels::Segment segment;
+  };
+  /// What the entries and listings were made for.
+  using Outline = std::array<std::uint64_t, 4>;
 
-  bool read_groups();
-  std::optional<kernels::Rule> rule_of(std::size_t index) const;
-  StateMap& states_of(std::size_t index) const;
-  void* key_of(std::size_t index) const { return parameters_[index].tensor.unsafeGetTensorImpl(); }
-  std::optional<Moments> host_moments(std::size_t index) const;
+  Outline outline() const;
+  void read_groups();
+  void rebuild();
+  bool entries_moved();
+  /// No map has a null key.
+  void forget_places() { places_.assign(1, {}); }
+  void list_updates();
+  std::int32_t recipe_for(Group& group, std::int64_t step);
+  const FusedRule* rule_of(std::size_t index) const;
+  HostState* host_entry(std::size_t index) const;
   c10::ScalarType state_type(std::size_t index) const;
-  int moments_needed(std::size_t index) const;
+  unsigned moments_needed(std::size_t index) const;
   void allocate();
-  void build_rows();
-  AttachedState* bind(std::size_t index);
+  void bind(std::size_t index);
   AttachedState& install(std::size_t index, const Moments& values);
-  void put_plain(std::size_t index, kernels::Rule rule, const Moments& moments);
-  std::vector<std::optional<Moments>> gather(
-      Peers& peers, const std::function<at::Tensor(std::size_t, int, const at::Tensor&)>& keep,
-      std::optional<std::size_t> only = {});
+  at::Tensor own_moment(std::size_t index, int moment) const;
+  void gather(Peers& peers, const Indices& indices,
+              const std::function<void(std::size_t, int, const at::Tensor&)>& use) const;
+  Indices with_entries() const;
 
+  const Config& config_;
   const Parameters& parameters_;
   const Layout& layout_;
   Gradients& gradients_;
   Weights& weights_;
-  std::vector<std::optional<kernels::Rule>> rules_;
-  std::vector<std::vector<Group>> groups_;
+  std::vector<const FusedRule*> rules_;
+  /// Of all optimizers, and where each one's start.
+  std::vector<Group> groups_;
+  std::vector<std::size_t> first_groups_;
   std::vector<Entry> entries_;
-  std::shared_ptr<SaveContext> context_;
-  /// For each parameter, what its row has in every step. They are for this layout.
-  std::vector<kernels::Segment> rows_;
-  std::optional<std::uint64_t> rows_layout_;
+  std::shared_ptr<Registry> registry_;
+  /// The keys and entries of the optimizers' maps, in their order.
+  std::vector<std::pair<const void*, const void*>> places_;
+  std::vector<Listing> listings_;
+  std::optional<Outline> outline_;
   Tables tables_;
   Indices planned_;
-  std::int64_t revision_ = 0;
 };
 
 }  // namespace lockstep::amp::detail

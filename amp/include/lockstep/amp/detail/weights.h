@@ -14,9 +14,9 @@ namespace lockstep::amp::detail {
 using History = NamedTensor::History;
 using lockstep::detail::Gradients;
 using lockstep::detail::Indices;
-using lockstep::detail::Keep;
 using lockstep::detail::Layout;
 using lockstep::detail::Peers;
+using lockstep::detail::Sink;
 using lockstep::detail::Workspace;
 
 /// The half weights, and the masters of this rank's parts of them.
@@ -37,10 +37,11 @@ class Weights {
   bool was_cast(std::size_t index) const { return entries_[index].cast; }
   /// Whether keep_wide() has made it fp32.
   bool was_widened(std::size_t index) const { return entries_[index].kept_wide; }
-  /// Of this rank's part, 1-D; undefined when the parameter has none.
+  /// Of this rank's part, 1-D; undefined when the parameter has none. A compact one is only the
+  /// remainder, as Short.
   const at::Tensor& master(std::size_t index) const { return entries_[index].master; }
   /// The same for the kernels. Throws UsageError if the parameter has been resized since.
-  float* master_data(std::size_t index) const;
+  void* master_data(std::size_t index) const;
   Indices with_masters() const;
   /// The master with the parameter's shape, for the host.
   const at::Tensor& expose(std::size_t index);
@@ -62,7 +63,7 @@ class Weights {
   /// Sets one parameter and its master.
   void write(std::size_t index, const at::Tensor& value);
 
-  StateDict read(Peers& peers, const Keep& keep) const;
+  void read(Peers& peers, const std::string& prefix, const Sink& sink) const;
   /// The parameters for which `any_shape` holds may have another.
   void check(const StateDict& weights,
              const std::function<bool(const NamedTensor&)>& any_shape) const;
@@ -85,7 +86,7 @@ class Weights {
     at::Tensor tensor{};
     std::int64_t revision = 0;
     at::Tensor master{};
-    /// The same with the parameter's shape, unless it is sharded.
+    /// The same with the parameter's shape, unless it is sharded or compact.
     at::Tensor shaped_master{};
     at::Tensor exposed{};
     std::int64_t exposed_version = 0;
@@ -94,6 +95,7 @@ class Weights {
 
   void adopt(bool casts);
   void build(const Indices& indices);
+  at::Tensor take_remainder(std::size_t index, const at::Tensor& value, at::Tensor& weight) const;
   void rebuild(std::size_t index);
   void to_fp32(Peers& peers);
   void narrow(const std::vector<at::Tensor>& halves);

@@ -9,17 +9,13 @@
 
 namespace lockstep::detail {
 
-/// Is shown each large tensor of a state as it is read, which may be the live one. Returns what the
-/// StateDict is to hold in its place.
-using Keep = std::function<at::Tensor(const std::string& name, const at::Tensor& value)>;
+/// Is shown each large tensor of a state as it is read, which may be the live one.
+using Sink = std::function<void(std::string name, const at::Tensor& value)>;
 
-inline Keep under(const std::string& prefix, const Keep& keep) {
-  return
-      [=](const std::string& name, const at::Tensor& value) { return keep(prefix + name, value); };
-}
-
-inline at::Tensor keep_copy(const std::string& /*name*/, const at::Tensor& value) {
-  return snapshot(value);
+inline Sink copying_into(StateDict& state) {
+  return [&state](std::string name, const at::Tensor& value) {
+    state.tensors[std::move(name)] = snapshot(value);
+  };
 }
 
 /// The entries of `state` that start with `prefix`, without it.

@@ -31,8 +31,9 @@ inline bool is_numeric(const at::Tensor& tensor) {
 /// Changes when an operator writes to the tensor, or it gets other memory. A write through data()
 /// leaves no such trace.
 inline std::uint64_t stamp_of(const at::Tensor& tensor) {
-  const void* data = tensor.has_storage() ? tensor.const_data_ptr() : nullptr;
-  const std::int64_t version = tensor.is_inference() ? 0 : tensor._version();
+  c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
+  const void* data = impl.has_storage() ? impl.data() : nullptr;
+  const std::int64_t version = impl.is_inference() ? 0 : impl.version_counter().current_version();
   // Spread over the word, so that a new address cannot cancel a new version in a sum.
   return reinterpret_cast<std::uintptr_t>(data) + version * 0x9E3779B97F4A7C15ULL;
 }
@@ -49,7 +50,14 @@ inline at::Tensor bytes_of(const at::Tensor& dense) {
 /// The start of `run` with the shape and strides of `like`. Autograd does not take it for a view,
 /// so it can be a `.grad`, and it has a version counter of its own.
 inline at::Tensor shaped(const at::Tensor& run, const at::Tensor& like) {
-  return run.as_strided(like.sizes(), like.strides()).variable_data();
+  if (run.numel() != like.numel() || !like.is_non_overlapping_and_dense()) {
+    return run.as_strided(like.sizes(), like.strides()).variable_data();
+  }
+  // It is within bounds, so the dispatcher would only cost several times as much.
+  at::Tensor result = run.variable_data();
+  result.unsafeGetTensorImpl()->set_allow_tensor_metadata_change(true);
+  result.unsafeGetTensorImpl()->set_sizes_and_strides(like.sizes(), like.strides());
+  return result;
 }
 
 /// A copy of `value` with the strides and the device of `like`.

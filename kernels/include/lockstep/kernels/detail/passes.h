@@ -3,6 +3,7 @@
 #include <ATen/core/Tensor.h>
 #include <lockstep/kernels/detail/segment.h>
 
+#include <functional>
 #include <memory>
 #include <span>
 
@@ -30,8 +31,13 @@ class Passes {
 
   /// Pass 2, which does nothing after an overflow: multiplies each gradient by the status's
   /// multiplier, clamps it to +-`clip_value`, and updates state, master and weight. Where a weight
-  /// is not its rounded master the host has written to it, and it replaces the master first.
-  void update(std::span<const Segment> segments, double clip_value);
+  /// is not its rounded fp32 master the host has written to it, and it replaces the master first.
+  ///
+  /// Rules that need norms get a pass before that, which only reads. Their segments start at a
+  /// chunk of their parameter. If other ranks have the rest, `add_up` must sum its argument over
+  /// all of them, and all list the same such segments, empty or not.
+  void update(std::span<const Segment> segments, std::span<const Recipe> recipes, double clip_value,
+              const std::function<void(const at::Tensor&)>& add_up = {});
 
   /// Writes the gradient that `update` would use to `weight`, also after an overflow. `weight` is
   /// `grad` itself, or fp32 for a half gradient.
@@ -48,6 +54,10 @@ class Passes {
 /// Each of these is one launch, however long its table. Rows write to different memory.
 void blend(std::span<const Flow> flows, const Blend& how, c10::Device device);
 void copy(std::span<const Copy> copies, c10::Device device);
+
+/// Turns a segment's remainders and coded moments into fp32, or the reverse, in one launch. Values
+/// that came from those forms go back unchanged.
+void recode(const Segment& segment, const Recoding& plain, c10::Device device);
 
 /// The CPU's targets are baseline, AVX2 and AVX-512. This processor runs so many of them, and the
 /// kernels use the one with this number.

@@ -9,38 +9,62 @@ namespace lockstep::kernels {
 
 enum class Type : std::uint8_t { f32, f64, bf16, f16 };
 
-enum class Rule : std::uint8_t { adam, adamw, sgd };
+/// Segments are cut into chunks of this many elements, the unit of work of a CPU thread and of a
+/// CUDA block. Sums go chunk by chunk in a fixed order, whoever computes them.
+constexpr std::int64_t kChunkSize = 16384;
 
-/// An optimizer's options for one parameter, as torch::optim defines them.
-struct Hyper {
-  Rule rule = Rule::adam;
-  bool nesterov = false;
-  double lr = 0;
-  double weight_decay = 0;
-  double beta1 = 0;
-  double beta2 = 0;
-  double eps = 0;
-  double momentum = 0;
-  double dampening = 0;
+/// Coded moments are scaled in blocks of this many elements. See Note [Coded moments].
+constexpr std::int64_t kBlockSize = 32;
+
+/// What a coded moment takes: a byte for each element of its whole blocks, then two for each block.
+constexpr std::int64_t coded_bytes(std::int64_t elements) {
+  return (elements + kBlockSize - 1) / kBlockSize * (kBlockSize + 2);
+}
+
+constexpr int kMostMoments = 3;
+
+/// An optimizer's options at one step, with all that is the same for each element worked out.
+/// make_recipe() in rules.h writes it.
+struct Recipe {
+  std::uint8_t rule = 0;
+  /// A bit for each of the rule's moments that is in use.
+  std::uint8_t moments = 0;
+  /// For rounding coded moments.
+  std::uint32_t dither = 0;
+  /// The rule's Coefficients in fp32 and in fp64. Device code cannot index std::array.
+  alignas(8) unsigned char narrow[48] = {};
+  alignas(8) unsigned char wide[96] = {};
 };
 
-/// A run of elements of one parameter. Pointers need only their element's alignment.
+/// A run of elements of one parameter. Pointers need only their element's alignment, and coded
+/// moments 16 bytes.
 ///
 /// A gradient has its weight's type, or is fp32 for a half weight.
 struct Segment {
   void* grad = nullptr;
   void* weight = nullptr;
-  /// Only for half weights, and optional there.
-  float* master = nullptr;
-  /// fp64 for fp64 weights, else fp32. Adam: first moment, second moment and, only with AMSGrad,
-  /// the latter's maximum. SGD: the momentum buffer, only when momentum is not zero.
-  void* state[3] = {};  // device code cannot index std::array
+  /// Only for half weights, and optional there: fp32, or 16 bits each with `remainder`.
+  void* master = nullptr;
+  /// The moments that the recipe uses: fp64 for fp64 weights, else fp32 unless they are `coded`.
+  void* state[kMostMoments] = {};
   std::int64_t size = 0;
-  /// The number of this update, from 1. At 1, SGD's buffer starts as the gradient.
-  std::int64_t step = 1;
+  /// How many of the parameter's elements lie before and after the run.
+  std::int64_t before = 0;
+  std::int64_t after = 0;
+  std::int32_t recipe = 0;
   Type grad_type = Type::f32;
   Type weight_type = Type::f32;
-  Hyper hyper{};
+  /// Only for bf16. See Note [Remainders].
+  bool remainder = false;
+  bool coded = false;
+};
+
+/// For recode(): fp32 arrays for a segment's master and moments, any of which may be missing.
+struct Recoding {
+  /// Whether they are read rather than written. All of the segment's moments must then be given.
+  bool packs = false;
+  float* master = nullptr;
+  float* moments[kMostMoments] = {};
 };
 
 /// A run of elements for blend(): to = mix(onto, from) / divisor. `to` may be `onto`.

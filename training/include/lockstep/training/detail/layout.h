@@ -21,6 +21,8 @@ class Layout {
     /// This rank's number, among those that masters and moments are divided over.
     int shard = 0;
     int shards = 1;
+    /// A parameter is cut at multiples of this, and always of 32.
+    std::int64_t grain = 1;
   };
   /// A run of elements, in memory order.
   struct Range {

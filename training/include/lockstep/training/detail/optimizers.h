@@ -18,7 +18,7 @@ struct OptionValue {
   double value;
 };
 
-/// All options of torch::optim's own types; of any other type, the learning rate if it has one.
+/// All options of the rules' types; of any other type, the learning rate if it has one.
 std::vector<OptionValue> read_options(const torch::optim::OptimizerOptions& options);
 
 /// `values` are in the order that read_options gives.
@@ -39,9 +39,26 @@ void load_archive(torch::optim::Optimizer& optimizer, const at::Tensor& bytes, c
 
 std::string type_name(const torch::optim::Optimizer& optimizer);
 
-/// The rule of an optimizer that is exactly Adam, AdamW or SGD, and has no complex parameter. A
-/// subclass may step differently, and the kernels' arithmetic is real.
-std::optional<kernels::Rule> fused_rule(const torch::optim::Optimizer& optimizer);
+/// One of the kernels' rules, for code that chooses it at run time. See Note [Rules].
+struct FusedRule {
+  using Options = torch::optim::OptimizerOptions;
+
+  int number;
+  std::span<const char* const, kernels::kMostMoments> names;
+  unsigned required;
+  bool codes;
+  bool needs_norms;
+  int format;
+  unsigned (*used)(const Options&);
+  double (*initial_value)(const Options&);
+  kernels::Recipe (*recipe)(const Options&, std::int64_t step);
+  /// Another optimizer of this type, with the same groups.
+  std::unique_ptr<torch::optim::Optimizer> (*twin)(const torch::optim::Optimizer&);
+};
+
+/// Null unless the optimizer is exactly a rule's type, and has no complex parameter. A subclass may
+/// step differently, and the kernels' arithmetic is real.
+const FusedRule* fused_rule(const torch::optim::Optimizer& optimizer);
 
 /// Whether it is SGD without momentum, whose step leaves no trace in its state.
 bool keeps_no_state(const torch::optim::Optimizer& optimizer);
@@ -56,7 +73,7 @@ struct ParameterState {
   /// They have the parameter's shape, or are undefined.
   std::vector<at::Tensor*> moments{};
 };
-/// Nothing for a type other than those of Adam, AdamW, SGD, RMSprop and Adagrad.
+/// Nothing for a type that is no rule's.
 std::optional<ParameterState> open_state(torch::optim::OptimizerParamState& state);
 /// Null if there is none.
 torch::optim::OptimizerParamState* state_of(const Optimizers& optimizers,

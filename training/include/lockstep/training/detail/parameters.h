@@ -30,6 +30,8 @@ class Parameters {
   bool take_replacements(bool thorough);
   /// A copy that also has what was registered in the models since the groups last changed.
   Parameters rescanned() const;
+  /// Whether that would be no different. It takes a third of the time.
+  bool is_current() const;
   /// The caller has given this parameter other data.
   void revise(std::size_t index, NamedTensor::History history);
   /// The tensor that this one displaced is still in use. The next refresh gives it its name back.
@@ -81,6 +83,7 @@ class Parameters {
   /// For each optimizer, group and position, a parameter's index.
   std::vector<std::vector<std::vector<std::size_t>>> positions_;
   std::vector<std::int64_t> outline_;
+  std::uint64_t scan_hash_ = 0;
   std::uint64_t grouping_hash_ = 0;
   std::int64_t revision_ = 0;
 };

@@ -110,6 +110,8 @@ class Peers {
   /// Fills in the other shards' parts of `wholes`, which are laid out like those parameters.
   virtual void gather_shards(const Indices& /*indices*/,
                              const std::vector<at::Tensor>& /*wholes*/) {}
+  /// Sums a tensor on the device over the shards.
+  virtual void add_shards(const at::Tensor& /*values*/) {}
   /// Makes what an optimizer's own step has computed the same on all ranks. Like machines are
   /// trusted to agree, unless they are known to `differ`.
   virtual void align(const std::vector<at::Tensor>& /*results*/, bool /*differ*/) {}

@@ -39,7 +39,7 @@ class Updater {
   /// Does whatever may refuse an update, so that all ranks can hear of it first.
   virtual void prepare() {}
   /// Attempts step `number` with the stored gradients times `factor`.
-  virtual Update update(double factor, bool is_final, std::int64_t number) = 0;
+  virtual Update update(Peers& peers, double factor, bool is_final, std::int64_t number) = 0;
   /// Until the scope ends, the unfused optimizers see what they are to step: precise weights, and
   /// that attempt's true gradients. Once for each attempt.
   virtual Scope hand_over() { return Scope(nullptr); }
@@ -59,7 +59,7 @@ class PlainUpdater final : public Updater {
   explicit PlainUpdater(Workspace& work) : work_(work) {}
 
   void finalize(double factor) override;
-  Update update(double factor, bool is_final, std::int64_t number) override;
+  Update update(Peers& peers, double factor, bool is_final, std::int64_t number) override;
 
  private:
   Workspace& work_;

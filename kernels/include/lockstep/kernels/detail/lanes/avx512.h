@@ -25,11 +25,34 @@ struct Avx512 {
     _mm256_storeu_si256(static_cast<__m256i*>(to), x);
   }
 
+  static Bits load_bits(const std::uint16_t* from) {
+    return reinterpret<Bits>(_mm512_cvtepu16_epi32(read_halves(from)));
+  }
+  static Bits load_bits(const std::uint8_t* from) {
+    return reinterpret<Bits>(
+        _mm512_cvtepu8_epi32(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from))));
+  }
+  static void store_bits(std::uint16_t* to, Bits x) {
+    write_halves(to, _mm512_cvtepi32_epi16(reinterpret<__m512i>(x)));
+  }
+  static void store_halves(std::uint16_t* upper, std::uint16_t* lower, Bits x) {
+    store_bits(upper, x >> 16U);
+    store_bits(lower, x);
+  }
+  static void store_bytes(std::uint8_t* to, const Bits* all) {
+    for (int i = 0; i < 2; ++i) {
+      _mm_storeu_si128(reinterpret_cast<__m128i*>(to) + i,
+                       _mm512_cvtepi32_epi8(reinterpret<__m512i>(all[i])));
+    }
+  }
+
+  static std::uint32_t largest(Bits x) { return _mm512_reduce_max_epu32(reinterpret<__m512i>(x)); }
+
   static Floats load_half(const BFloat16* from) {
-    return decode<Floats>(BFloat16{}, reinterpret<Bits>(_mm512_cvtepu16_epi32(read_halves(from))));
+    return decode<Floats>(BFloat16{}, load_bits(&from->bits));
   }
   static void store_half(BFloat16* to, Floats x) {
-    write_halves(to, _mm512_cvtepi32_epi16(reinterpret<__m512i>(encode<Bits>(BFloat16{}, x))));
+    store_bits(&to->bits, encode<Bits>(BFloat16{}, x));
   }
   static Floats round(BFloat16 format, Floats x) {
     return decode<Floats>(format, encode<Bits>(format, x));

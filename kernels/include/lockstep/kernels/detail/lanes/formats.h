@@ -4,7 +4,7 @@
 //
 // Note [One source for all processors]
 // Arithmetic is written once over "lanes", and compiled as scalars for CUDA and as vectors for each
-// CPU target. It is C++17. That of the passes, in src/math, uses only correctly rounded operations
+// CPU target. It is C++17. That of the passes and rules uses only correctly rounded operations
 // and is built without contraction, so every form gives the same bits. Each function is either
 // always inlined or a template on the target's type: the linker can never hand one target's
 // instructions to another.
@@ -20,6 +20,15 @@
 #define LOCKSTEP_INLINE __host__ __device__ __forceinline__
 #else
 #define LOCKSTEP_INLINE inline __attribute__((always_inline))
+#endif
+
+// A local array stays in registers only if all loops over it are unrolled.
+#if defined(__CUDA_ARCH__)
+#define LOCKSTEP_UNROLL _Pragma("unroll")
+#elif defined(__CUDACC__)
+#define LOCKSTEP_UNROLL
+#else
+#define LOCKSTEP_UNROLL _Pragma("GCC unroll 4")
 #endif
 
 namespace lockstep::kernels {
@@ -110,6 +119,12 @@ LOCKSTEP_INLINE Bits encode(Float16 /*format*/, Float value) {
 
 /// Access to one element at a time. The CPU targets offer the same calls on vectors.
 struct Scalar {
+  using Floats = float;
+  using Bits = std::uint32_t;
+
+  template <class Stored>
+  static constexpr std::int64_t kWidth = 1;
+
   template <class Stored>
   LOCKSTEP_INLINE static Real<Stored> load(const Stored* from) {
     if constexpr (kIsHalf<Stored>) {
@@ -133,6 +148,25 @@ struct Scalar {
   LOCKSTEP_INLINE static float round(Half format, float value) {
     return decode<float>(format, encode<std::uint32_t>(format, value));
   }
+
+  /// Unsigned integers of 8 or 16 bits.
+  template <class Small>
+  LOCKSTEP_INLINE static Bits load_bits(const Small* from) {
+    return *from;
+  }
+  LOCKSTEP_INLINE static void store_halves(std::uint16_t* upper, std::uint16_t* lower, Bits bits) {
+    *upper = static_cast<std::uint16_t>(bits >> 16U);
+    *lower = static_cast<std::uint16_t>(bits);
+  }
+  /// A whole block of values below 256.
+  LOCKSTEP_INLINE static void store_bytes(std::uint8_t* to, const Bits* all) {
+    LOCKSTEP_UNROLL
+    for (int i = 0; i < kBlockSize; ++i) to[i] = static_cast<std::uint8_t>(all[i]);
+  }
+
+  /// Over all lanes, and each lane's number.
+  LOCKSTEP_INLINE static std::uint32_t largest(Bits bits) { return bits; }
+  LOCKSTEP_INLINE static Bits lane_numbers() { return 0; }
 
   LOCKSTEP_INLINE static float sqrt(float value) { return ::sqrtf(value); }
   LOCKSTEP_INLINE static double sqrt(double value) { return ::sqrt(value); }

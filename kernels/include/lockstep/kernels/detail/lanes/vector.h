@@ -4,6 +4,7 @@
 //   sqrt(Floats), sqrt(Doubles)                     correctly rounded
 //   low(Floats), high(Floats)                       half of the lanes, as Doubles
 //   load_half(const Half*), store_half(Half*, Floats), round(Half, Floats)
+//   load_bits, store_halves, store_bytes, largest   as in Scalar
 
 #include <lockstep/kernels/detail/lanes/formats.h>
 
@@ -33,6 +34,11 @@ struct Vector : Target {
     } else {
       memcpy(to, &value, sizeof value);
     }
+  }
+
+  LOCKSTEP_INLINE static auto lane_numbers() {
+    constexpr std::uint32_t kNumbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    return read<typename Target::Bits>(kNumbers);
   }
 
   template <class Value>
