@@ -139,7 +139,9 @@ std::vector<Setting> setting_table(Settings& s) {
        "Micro-batches into which a rank splits its share", kFree},
       {"Training", "seed", IntegerField{&s.seed, 0, kMaxSeed},
        "Seed of the weights, the data order and the crops"},
-      {"Training", "lr", RealField{&s.lr, 1e-12, 10}, "Adam's learning rate", kPreset},
+      {"Training", "optimizer", ChoiceField{&s.optimizer, {"adam", "rmsprop", "adagrad", "lamb"}},
+       "The update rule"},
+      {"Training", "lr", RealField{&s.lr, 1e-12, 10}, "Its learning rate", kPreset},
       {"Training", "lr-decay-every", period(s.lr_decay_every),
        "Updates between decays of that rate; 0 for none", kPreset | kTrainOnly},
       {"Training", "lr-decay", RealField{&s.lr_decay, 1e-6, 1}, "Factor of a decay", kTrainOnly},
@@ -155,6 +157,10 @@ std::vector<Setting> setting_table(Settings& s) {
        "The half type", kFree},
       {"Precision", "shard-optimizer", FlagField{&s.shard_optimizer},
        "Keep 1/N of the masters and moments on each rank", kFree | kTrainOnly},
+      {"Precision", "compact-masters", FlagField{&s.compact_masters},
+       "Keep a master as its bf16 weight and 2 more bytes", kFree | kTrainOnly},
+      {"Precision", "compact-moments", FlagField{&s.compact_moments},
+       "Keep Adam's or LAMB's moments in a byte each", kFree | kTrainOnly},
       {"Precision", "capture", FlagField{&s.capture},
        "Replay forward and backward as a CUDA graph", kFree | kTrainOnly | kOwn},
 
@@ -186,6 +192,18 @@ void apply_preset(Settings& s) {
     s.lr = 1e-4;
     s.batch_size = 12;
     s.max_grad_norm = 0;
+  }
+}
+
+void check_compact_state(const Settings& s) {
+  if (s.compact_masters && (s.opt_level != "O2" || s.dtype == "fp16")) {
+    throw UsageError(
+        "--compact-masters needs bf16 weights with masters; use --opt-level O2 --dtype bf16, or "
+        "--compact-masters=false");
+  }
+  if (s.compact_moments && s.optimizer != "adam" && s.optimizer != "lamb") {
+    throw UsageError("--compact-moments is not for " + s.optimizer +
+                     "; use --optimizer adam or lamb, or leave it out");
   }
 }
 
@@ -231,6 +249,7 @@ Settings resolve_settings(const OptionValues& given) {
     throw UsageError(c10::str("--frames is ", settings.frames, "; this model needs a multiple of ",
                               settings.shape.frame_multiple()));
   }
+  check_compact_state(settings);
   return settings;
 }
 
@@ -245,6 +264,7 @@ Settings resume_settings(const OptionValues& stored, const OptionValues& given) 
                                 "; leave it out to resume, or give another --out"));
     }
   }
+  check_compact_state(settings);
   return settings;
 }
 

@@ -26,6 +26,7 @@ struct Settings {
   int64_t batch_size = 8;
   int64_t accumulate = 1;
   int64_t seed = 0;
+  std::string optimizer = "adam";
   double lr = 1e-3;
   int64_t lr_decay_every = 200000;
   double lr_decay = 0.5;
@@ -36,6 +37,8 @@ struct Settings {
   std::string opt_level = "O0";
   std::string dtype = "auto";
   bool shard_optimizer = false;
+  bool compact_masters = false;
+  bool compact_moments = false;
   bool capture = false;
 
   int64_t save_every = 1000;

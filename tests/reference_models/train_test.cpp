@@ -45,6 +45,26 @@ TEST_F(Train, AnyDivisionOfTheBatchGivesTheOneDeviceResult) {
               Pointwise(DoubleNear(1e-4), train("e", "--batch-size 2", 1)));
 }
 
+TEST_F(Train, OtherRulesAndCompactStateLearnAndResumeExactly) {
+  for (const std::string options :
+       {"--optimizer lamb --lr 0.01 --compact-moments", "--optimizer rmsprop --lr 1e-4"}) {
+    const std::string train = "train --data clips --device cpu --width 32 --mels 8 --frames 2" +
+                              kFloWaveNet +
+                              "--validation-frames 16 --opt-level O2 --compact-masters " + options;
+    succeed(train + " --steps 30 --out whole --overwrite", 2);
+    succeed(train + " --steps 10 --out parts --overwrite --shard-optimizer", 2);
+    succeed("train --resume --device cpu --steps 30 --out parts", 2);
+    const auto losses = column("whole/metrics.jsonl", "loss");
+    EXPECT_LT(std::accumulate(losses.end() - 10, losses.end(), 1.0),
+              std::accumulate(losses.begin(), losses.begin() + 10, 0.0))
+        << options;
+    EXPECT_EQ(last_weights("parts"), last_weights("whole")) << options;
+  }
+  EXPECT_THAT(run("train --compact-masters --out none").errors, HasSubstr("--opt-level O2"));
+  EXPECT_THAT(run("train --compact-moments --optimizer adagrad --out none").errors,
+              HasSubstr("adam or lamb"));
+}
+
 TEST_F(Train, RanksWithOtherSettingsOrClipsDoNotTrainTogether) {
   fs::copy(folder / "clips", folder / "clips0");
   fs::copy(folder / "clips", folder / "clips1");

@@ -14,8 +14,8 @@
 // is what moves the weight, and it is of one size all over a block, so 15 binades are enough.
 //
 // A mean square moves by a thousandth in a step, which rounding to nearest would undo. So a dither
-// is added before the cut, and the rounding has no bias. It depends only on the step and on the
-// element's place in its parameter, so all ranks and shards agree.
+// is added before the cut. It depends only on the step and on the element's place in its
+// parameter, so all ranks and shards agree.
 //
 // All scaling is by powers of two, and a block that has been decoded never needs a coarser grid. So
 // decoding and encoding again changes no value, and checkpoints can hold plain fp32.

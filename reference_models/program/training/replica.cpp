@@ -11,7 +11,9 @@ PluginOptions plugin_options(const Settings& settings, const reference_models::V
                         .keep_fp32 = model.fp32_parameters(),
                         .shard_optimizer = settings.shard_optimizer,
                         // The only buffer is the mark that initialisation sets.
-                        .distributed = {.broadcast_buffers = false}};
+                        .distributed = {.broadcast_buffers = false},
+                        .compact_masters = settings.compact_masters,
+                        .compact_moments = settings.compact_moments};
   if (settings.dtype != "auto" && options.opt_level != OptLevel::O0) {
     options.half_dtype = settings.dtype == "fp16" ? at::kHalf : at::kBFloat16;
   }
@@ -37,6 +39,19 @@ std::shared_ptr<reference_models::Vocoder> seeded_model(const Settings& settings
   return model;
 }
 
+std::unique_ptr<torch::optim::Optimizer> make_optimizer(const Settings& settings,
+                                                        const std::vector<at::Tensor>& parameters) {
+  if (settings.optimizer == "rmsprop")
+    return std::make_unique<torch::optim::RMSprop>(parameters, settings.lr);
+  if (settings.optimizer == "adagrad")
+    return std::make_unique<torch::optim::Adagrad>(parameters, settings.lr);
+  if (settings.optimizer == "adam")
+    return std::make_unique<torch::optim::Adam>(parameters, settings.lr);
+  // A flow's last layers start at zero, where steps in proportion to their norm would leave them.
+  return std::make_unique<optim::Lamb>(
+      parameters, optim::LambOptions(settings.lr).weight_decay(0).min_weight_norm(1));
+}
+
 std::vector<std::pair<std::string, double>> StepTimes::per_step(int64_t steps) const {
   const double each = 1000 / static_cast<double>(steps);
   std::vector<std::pair<std::string, double>> phases{{"Waiting for data", data * each},
@@ -50,8 +65,8 @@ std::vector<std::pair<std::string, double>> StepTimes::per_step(int64_t steps) c
 Replica::Replica(const World& world, const Settings& settings, bool quiet)
     : settings_(settings),
       model_(seeded_model(settings, world.device())),
-      optimizer_(model_->parameters(), settings.lr),
-      plugin_(world, *model_, optimizer_, plugin_options(settings, *model_, quiet)) {
+      optimizer_(make_optimizer(settings, model_->parameters())),
+      plugin_(world, *model_, *optimizer_, plugin_options(settings, *model_, quiet)) {
   if (!settings.capture) return;
   captured_ = plugin_.capture([this](const std::vector<at::Tensor>& batch) {
     return std::vector{model_->loss(batch[0], batch[1])};

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <lockstep/lockstep.h>
-#include <torch/optim/adam.h>
 
 #include "output/console.h"
 #include "training/batches.h"
@@ -11,6 +10,9 @@ namespace lockstep::vocoder {
 /// A new model on `device`, with the weights that the run's seed gives.
 std::shared_ptr<reference_models::Vocoder> seeded_model(const Settings& settings,
                                                         c10::Device device);
+
+std::unique_ptr<torch::optim::Optimizer> make_optimizer(const Settings& settings,
+                                                        const std::vector<at::Tensor>& parameters);
 
 /// Seconds on the host. On a GPU, work shows up in the phase that waits for it. A
 /// captured pass counts as backward.
@@ -45,7 +47,7 @@ class Replica {
  private:
   Settings settings_;
   std::shared_ptr<reference_models::Vocoder> model_;
-  torch::optim::Adam optimizer_;
+  std::unique_ptr<torch::optim::Optimizer> optimizer_;
   Plugin plugin_;
   std::optional<Capture> captured_;
 };

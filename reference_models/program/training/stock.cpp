@@ -26,14 +26,14 @@ StockTrainer::StockTrainer(const Settings& settings, const Batches& batches, c10
                                                 : std::numeric_limits<double>::infinity()),
       model_(seeded_model(settings, device)),
       parameters_(model_->parameters()),
-      optimizer_(parameters_, settings.lr) {
+      optimizer_(make_optimizer(settings, parameters_)) {
   const at::NoGradGuard no_grad;
   const auto first = stack(batches.for_initialization(), device);
   model_->loss(first.audio, first.mel);
 }
 
 double StockTrainer::backward(const Examples& batch) {
-  optimizer_.zero_grad();
+  optimizer_->zero_grad();
   const auto joined = stack(batch, device_);
   const auto loss = model_->loss(joined.audio, joined.mel);
   loss.backward();
@@ -51,7 +51,7 @@ void StockTrainer::set_gradients(const Gradients& gradients) {
 
 double StockTrainer::step() {
   const double norm = torch::nn::utils::clip_grad_norm_(parameters_, max_grad_norm_);
-  optimizer_.step();
+  optimizer_->step();
   return norm;
 }
 

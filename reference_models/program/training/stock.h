@@ -1,6 +1,6 @@
 #pragma once
 
-#include <torch/optim/adam.h>
+#include <torch/optim/optimizer.h>
 
 #include "training/batches.h"
 
@@ -30,7 +30,7 @@ class StockTrainer {
   double max_grad_norm_;
   std::shared_ptr<reference_models::Vocoder> model_;
   std::vector<at::Tensor> parameters_;
-  torch::optim::Adam optimizer_;
+  std::unique_ptr<torch::optim::Optimizer> optimizer_;
 };
 
 struct StockPrecision {
