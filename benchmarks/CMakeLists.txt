@@ -13,10 +13,14 @@ target_link_libraries(lockstep-bench-passes
   PRIVATE lockstep::kernels lockstep::reference_models benchmark::benchmark_main)
 lockstep_use_pch(lockstep-bench-passes)
 
+add_executable(lockstep-bench-transformer transformer_loss.cpp)
+target_link_libraries(lockstep-bench-transformer PRIVATE lockstep::plugin)
+lockstep_use_pch(lockstep-bench-transformer)
+
 find_package(nlohmann_json 3.9 REQUIRED)
 add_executable(lockstep-bench-worker
-  worker/main.cpp worker/products.cpp worker/saves.cpp worker/state.cpp worker/step.cpp worker/stock_step.cpp
-  worker/streams.cpp worker/tail.cpp)
+  worker/main.cpp worker/products.cpp worker/saves.cpp worker/state.cpp worker/step.cpp
+  worker/stock_step.cpp worker/streams.cpp worker/tail.cpp)
 target_include_directories(lockstep-bench-worker
   PRIVATE . "${PROJECT_SOURCE_DIR}/ddp/src/backend/gloo_declarations"
           "${PROJECT_SOURCE_DIR}/reference_models/src")

@@ -30,6 +30,9 @@ TOY = SMALL | {"blocks": 2, "width": 8}
 WAVEGLOW = {"flows": 12, "layers": 8, "width": 256}
 TOY_WAVEGLOW = {"flows": 2, "layers": 2, "width": 8}
 
+REMAINDER = {"compact_masters": True}
+COMPACT = REMAINDER | {"compact_moments": True}
+
 # Pass 1 reads a gradient. Pass 2 reads it again, and reads and writes a weight and two moments.
 FP32_BYTES_PER_ELEMENT = 4 + 4 + 2 * 3 * 4
 STREAMS = ("sum", "copy", "scale", "add")
@@ -40,6 +43,8 @@ TARGETS = {
     "cpu": {
         "tail_paper_fp32": 1.6,
         "tail_paper_o2": 2,
+        "tail_paper_compact": 2,
+        "tail_paper_compact_vs_full": 1,
         "tail_narrow_fp32": 3,
         "tail_bandwidth_fraction": 0.85,
         "step_host_bound": 4,
@@ -52,6 +57,8 @@ TARGETS = {
     "cuda": {
         "tail_paper_fp32": 3,
         "tail_paper_o2": 3,
+        "tail_paper_compact": 3,
+        "tail_paper_compact_vs_full": 1,
         "tail_bandwidth_fraction": 0.85,
         "step_paper_fp32": 1.5,
         "step_paper_half": 1.5,
@@ -67,6 +74,7 @@ CEILINGS = {
     "save_stall_copies": 2,
     "save_stall_copies_o2": 2,
     "rescue_step_time": 1.01,
+    "state_bytes_compact": 8.3,
 }
 
 # Half weights and gradients take 4 bytes a parameter; masters and two moments take 12, over N.
@@ -74,6 +82,9 @@ STATE_BYTES = {
     "state_bytes_unsharded": 4 + 12,
     "state_bytes_sharded_2": 4 + 12 / 2,
     "state_bytes_sharded_3": 4 + 12 / 3,
+    "state_bytes_remainder": 4 + 10,
+    "state_bytes_remainder_sharded_2": 4 + 10 / 2,
+    "state_bytes_compact_sharded_2": 4 + 4.3 / 2,
 }
 
 
@@ -137,6 +148,10 @@ def tail(key: str, model: dict[str, int], half: bool, bench: Bench) -> Results:
         contenders["memory"] = bench.contender("lockstep", "bandwidth", elements=1 << 28)
         if bench.device == "cuda":
             contenders["queued"] = bench.contender("lockstep", "tail", model=model, queued=True)
+    if half:
+        contenders["compact"] = bench.contender(
+            "lockstep", "tail", 1, model=model, half=True, **COMPACT
+        )
     samples = bench.race(contenders, 11 if model is PAPER else 41)
     if len({samples[side][0]["elements"] for side in sides}) != 1:
         raise WorkerError(f"the contenders in {key} update different numbers of elements")
@@ -144,11 +159,45 @@ def tail(key: str, model: dict[str, int], half: bool, bench: Bench) -> Results:
     results = {key: speed_up(samples, "pytorch")}
     if not half:
         results[f"{key}_vs_libtorch"] = speed_up(samples, "libtorch")
+    if "compact" in samples:
+        compact = samples | {"lockstep": samples["compact"], "full": samples["lockstep"]}
+        results["tail_paper_compact"] = speed_up(compact, "pytorch")
+        results["tail_paper_compact_vs_full"] = speed_up(compact, "full")
     if "memory" in samples:
         results["tail_bandwidth_fraction"] = bandwidth(samples["lockstep"], samples["memory"])
     if "queued" in samples:
         results["queued_bandwidth_fraction"] = bandwidth(samples["queued"], samples["memory"])
         results["queued_tail_seconds"] = column(samples["queued"], "seconds")
+    return results
+
+
+def rules(bench: Bench) -> Results:
+    """The other fused rules: their tails at O2 over Adam's, and how a save grows with tensors."""
+    tails = {
+        name: bench.contender("lockstep", "tail", model=MEDIUM, half=True, optimizer=name)
+        for name in ("adam", "rmsprop", "lamb")
+    }
+    samples = bench.race(tails, 11)
+    results = {
+        f"tail_{name}_time": ratio(samples[name], samples["adam"]) for name in ("rmsprop", "lamb")
+    }
+    few = 23 if bench.smoke else 2307
+    job: dict[str, Any] = {"optimizer": "rmsprop", "blocking": True}
+    savers = {
+        name: bench.contender("lockstep", "saves", tensors=count, **job)
+        for name, count in (("few", few), ("many", 10 * few))
+    }
+    samples = bench.race(savers, 7, 1)
+    return results | {"save_rmsprop_tenfold_time": ratio(samples["many"], samples["few"])}
+
+
+def peaks(bench: Bench) -> Results:
+    """The peak memory of a `paper` step at O2, with each form of the state. Nothing is timed."""
+    results = {}
+    for name, form in (("o2", {}), ("remainder", REMAINDER), ("compact", COMPACT)):
+        job: dict[str, Any] = {"model": PAPER, "frames": 62, "half": True} | form
+        samples = interleave({"": bench.contender("lockstep", "step", bench.ranks, **job)}, 1, 1)
+        results[f"step_paper_{name}_peak_bytes"] = column(samples[""], "peak_bytes")
     return results
 
 
@@ -172,8 +221,8 @@ def step(key: str, model: dict[str, int], frames: int, half: bool, bench: Bench)
         samples = bench.race(contenders, 21)
     results = {key: speed_up(samples, "pytorch")}
     results |= {f"{key}_vs_{peer}": speed_up(samples, peer) for peer in sides[2:]}
-    peaks = {side: max(s["peak_bytes"] for s in samples[side]) for side in samples}
-    results[f"{key}_peak_memory"] = spread([peaks["lockstep"] / peaks["pytorch"]])
+    peak = {side: max(s["peak_bytes"] for s in samples[side]) for side in samples}
+    results[f"{key}_peak_memory"] = spread([peak["lockstep"] / peak["pytorch"]])
     if key != "step_host_bound":
         results[f"{key}_product_fraction"] = product_fraction(samples["lockstep"], half, bench)
     if overlap:
@@ -239,11 +288,18 @@ def overheads(bench: Bench) -> Results:
 def state(bench: Bench) -> Results:
     """What the fullest rank holds between steps at O2, in bytes a parameter."""
     results = {}
-    for ranks, sharded in ((2, False), (2, True), (3, True)):
-        job = {"model": PAPER, "sharded": sharded, "device": "cpu"}
+    for name, ranks, form in (
+        ("unsharded", 2, {}),
+        ("sharded_2", 2, {}),
+        ("sharded_3", 3, {}),
+        ("remainder", 2, REMAINDER),
+        ("remainder_sharded_2", 2, REMAINDER),
+        ("compact", 2, COMPACT),
+        ("compact_sharded_2", 2, COMPACT),
+    ):
+        job = {"model": PAPER, "sharded": name[-1].isdigit(), "device": "cpu"} | form
         samples = bench.race({"": bench.contender("lockstep", "state", ranks, **job)}, 1, 0)[""]
-        key = f"state_bytes_sharded_{ranks}" if sharded else "state_bytes_unsharded"
-        results[key] = spread([sample["held_bytes"] / sample["elements"] for sample in samples])
+        results[f"state_bytes_{name}"] = spread([s["held_bytes"] / s["elements"] for s in samples])
     return results
 
 
@@ -258,6 +314,7 @@ def saves(bench: Bench) -> Results:
     for key, job in (
         ("", {}),
         ("_o2", {"half": True}),
+        ("_compact", {"half": True} | COMPACT),
         ("_sharded", {"half": True, "sharded": True}),
     ):
         samples = measure(**job)
@@ -319,7 +376,9 @@ SUITES: dict[str, Callable[[Bench], Results]] = {
     "step_paper_fp32": partial(step, "step_paper_fp32", PAPER, 62, False),
     "step_paper_half": partial(step, "step_paper_half", PAPER, 62, True),
     "overheads": overheads,
+    "rules": rules,
     "state": state,
+    "peaks": peaks,
     "saves": saves,
     "rescue": rescue,
     "passes": passes,

@@ -92,7 +92,7 @@ sanitize() {
 bench() {
   # `state` and `operators` measure the same on any device, and the `small` steps would compile.
   local options=(--only tail_paper_fp32 step_captured waveglow tail_paper_o2 step_paper_half
-    step_paper_fp32 tail_narrow_fp32 overheads saves passes)
+    step_paper_fp32 tail_narrow_fp32 overheads saves passes rules peaks)
   [ "$1" = bench ] || options=(--only step_compiled step_small_half step_small_fp32)
   [ $device = cuda ] || options=(--smoke "${options[@]:0:3}")
   limited "$1" "$python" "$here/benchmarks/run.py" --bin "$bin" --out "$out/$1" --device $device \
@@ -101,7 +101,7 @@ bench() {
 }
 
 run_part() {
-  local graphs='Graph.*' loops='Loop.*:Random*' precision='Precision.*:Sharding.*:Hooks.*'
+  local graphs='Graph.*' loops='Loop.*:Random*' precision='Precision.*:Sharding.*:Hooks.*:Rules.*'
   local capture='Capture.*' rescue='Rescue.*'
   case $1 in
     kernels | amp) limited "$1" "$bin/$1_tests" ;;

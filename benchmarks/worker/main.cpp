@@ -2,8 +2,12 @@
 
 #include <ATen/Context.h>
 #include <ATen/DeviceAccelerator.h>
+#include <ATen/ops/ones.h>
+#include <lockstep/training/lamb.h>
 #include <sys/resource.h>
 #include <torch/cuda.h>
+#include <torch/optim/adam.h>
+#include <torch/optim/rmsprop.h>
 
 #include <chrono>
 #include <iostream>
@@ -32,6 +36,22 @@ std::shared_ptr<reference_models::Vocoder> make_model(const Job& job) {
   return model;
 }
 
+std::shared_ptr<torch::nn::Module> make_tiny_tensors(const Job& job) {
+  auto model = std::make_shared<torch::nn::Module>();
+  for (std::int64_t i = 0; i < job.tensors; ++i) {
+    model->register_parameter("p" + std::to_string(i), at::ones({16}, job.device));
+  }
+  return model;
+}
+
+std::unique_ptr<torch::optim::Optimizer> make_optimizer(const Job& job,
+                                                        const torch::nn::Module& model) {
+  if (job.optimizer == "lamb") return std::make_unique<optim::Lamb>(model.parameters(), job.lr);
+  if (job.optimizer == "rmsprop")
+    return std::make_unique<torch::optim::RMSprop>(model.parameters(), job.lr);
+  return std::make_unique<torch::optim::Adam>(model.parameters(), job.lr);
+}
+
 namespace {
 
 std::unique_ptr<Workload> make_workload(const nlohmann::json& settings) {
@@ -39,6 +59,9 @@ std::unique_ptr<Workload> make_workload(const nlohmann::json& settings) {
           .stock = settings.at("side") == "libtorch",
           .half = settings.value("half", false),
           .sharded = settings.value("sharded", false),
+          .compact_masters = settings.value("compact_masters", false),
+          .compact_moments = settings.value("compact_moments", false),
+          .optimizer = settings.value("optimizer", "adam"),
           .queued = settings.value("queued", false),
           .capture = settings.value("capture", false),
           .overlap = settings.value("overlap", false),

@@ -2,7 +2,6 @@
 
 #include <ATen/Functions.h>
 #include <lockstep/plugin/plugin.h>
-#include <torch/optim/adam.h>
 #include <unistd.h>
 
 #include <cstring>
@@ -20,11 +19,13 @@ class Saves final : public Workload {
   explicit Saves(const Job& job)
       : blocking_(job.blocking),
         world_(make_world(job)),
-        model_(make_model(job)),
-        optimizer_(model_->parameters(), job.lr),
-        plugin_(
-            world_, *model_, optimizer_,
-            {.opt_level = job.half ? OptLevel::O2 : OptLevel::O0, .shard_optimizer = job.sharded}),
+        model_(job.tensors > 0 ? make_tiny_tensors(job) : make_model(job)),
+        optimizer_(make_optimizer(job, *model_)),
+        plugin_(world_, *model_, *optimizer_,
+                {.opt_level = job.half ? OptLevel::O2 : OptLevel::O0,
+                 .shard_optimizer = job.sharded,
+                 .compact_masters = job.compact_masters,
+                 .compact_moments = job.compact_moments}),
         root_(world_.broadcast(fs::temp_directory_path() / c10::str("lockstep-bench-", getpid()))) {
     std::vector<at::Tensor> sums;
     for (const auto& parameter : model_->parameters()) {
@@ -79,8 +80,8 @@ class Saves final : public Workload {
 
   bool blocking_;
   World world_;
-  std::shared_ptr<reference_models::Vocoder> model_;
-  torch::optim::Adam optimizer_;
+  std::shared_ptr<torch::nn::Module> model_;
+  std::unique_ptr<torch::optim::Optimizer> optimizer_;
   Plugin plugin_;
   fs::path root_;
   std::size_t bytes_ = 0;

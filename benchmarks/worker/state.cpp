@@ -28,7 +28,9 @@ class State final : public Workload {
                  .half_dtype = at::kBFloat16,
                  .keep_fp32 = model_->fp32_parameters(),
                  .max_grad_norm = 1.0,
-                 .shard_optimizer = job.sharded}) {}
+                 .shard_optimizer = job.sharded,
+                 .compact_masters = job.compact_masters,
+                 .compact_moments = job.compact_moments}) {}
 
   Sample sample() override {
     const double start = now();

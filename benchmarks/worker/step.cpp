@@ -53,6 +53,8 @@ PluginOptions step_options(const Job& job, const reference_models::Vocoder& mode
   options.opt_level = OptLevel::O2;
   options.half_dtype = at::kBFloat16;
   options.keep_fp32 = model.fp32_parameters();
+  options.compact_masters = job.compact_masters;
+  options.compact_moments = job.compact_moments;
   return options;
 }
 

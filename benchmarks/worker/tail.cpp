@@ -65,12 +65,14 @@ class Tail final : public Workload {
         world_(make_world(job)),
         model_(make_model(job)),
         used_(used_parameters(*model_)),
-        optimizer_(model_->parameters(), job.lr),
-        plugin_(world_, *model_, optimizer_,
+        optimizer_(make_optimizer(job, *model_)),
+        plugin_(world_, *model_, *optimizer_,
                 {.opt_level = job.half ? OptLevel::O2 : OptLevel::O0,
                  .half_dtype = job.half ? std::optional(at::kBFloat16) : std::nullopt,
                  .loss_scale = LossScale{},
-                 .max_grad_norm = 1.0}),
+                 .max_grad_norm = 1.0,
+                 .compact_masters = job.compact_masters,
+                 .compact_moments = job.compact_moments}),
         grads_(scaled_gradients(used_)) {}
 
   Sample sample() override {
@@ -94,7 +96,7 @@ class Tail final : public Workload {
   World world_;
   std::shared_ptr<reference_models::Vocoder> model_;
   std::vector<at::Tensor> used_;
-  torch::optim::Adam optimizer_;
+  std::unique_ptr<torch::optim::Optimizer> optimizer_;
   Plugin plugin_;
   std::vector<at::Tensor> grads_;
 };
@@ -133,22 +135,14 @@ class StockTail final : public Workload {
   std::vector<at::Tensor> grads_;
 };
 
-struct TinyTensors : torch::nn::Module {
-  explicit TinyTensors(const Job& job) {
-    for (std::int64_t i = 0; i < job.tensors; ++i) {
-      register_parameter("p" + std::to_string(i), at::ones({16}, job.device));
-    }
-  }
-};
-
 class Bookkeeping final : public Workload {
  public:
   explicit Bookkeeping(const Job& job)
       : world_(make_world(job)),
-        model_(job),
-        parameters_(model_.parameters()),
+        model_(make_tiny_tensors(job)),
+        parameters_(model_->parameters()),
         optimizer_(parameters_, job.lr),
-        plugin_(world_, model_, optimizer_, {.max_grad_norm = 1.0}),
+        plugin_(world_, *model_, optimizer_, {.max_grad_norm = 1.0}),
         grads_(scaled_gradients(parameters_)) {}
 
   Sample sample() override {
@@ -164,7 +158,7 @@ class Bookkeeping final : public Workload {
 
  private:
   World world_;
-  TinyTensors model_;
+  std::shared_ptr<torch::nn::Module> model_;
   std::vector<at::Tensor> parameters_;
   torch::optim::Adam optimizer_;
   Plugin plugin_;

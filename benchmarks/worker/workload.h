@@ -2,6 +2,7 @@
 
 #include <lockstep/ddp/world.h>
 #include <lockstep/reference_models/flowavenet.h>
+#include <torch/optim/optimizer.h>
 
 #include <map>
 #include <memory>
@@ -17,6 +18,10 @@ struct Job {
   reference_models::ModelConfig model{};
   bool half = false;
   bool sharded = false;
+  bool compact_masters = false;
+  bool compact_moments = false;
+  /// "adam", "rmsprop" or "lamb".
+  std::string optimizer{};
   /// Time the GPU alone, behind other work.
   bool queued = false;
   /// For a step: replay it; note how much of its reduction overlaps; count its launches.
@@ -54,7 +59,8 @@ std::unique_ptr<Workload> make_stock_step(const Job& job);
 std::unique_ptr<Workload> make_bookkeeping(const Job& job);
 /// The growth of the CPU's heap from making the model and training it at O2.
 std::unique_ptr<Workload> make_state(const Job& job);
-/// How long a save keeps the loop waiting, and how much memory it takes.
+/// How long a save keeps the loop waiting, and how much memory it takes. The model is `tensors`
+/// tiny ones, if any.
 std::unique_ptr<Workload> make_saves(const Job& job);
 /// The bytes a second of LibTorch's simplest loops, over `elements` floats.
 std::unique_ptr<Workload> make_bandwidth(const Job& job);
@@ -67,6 +73,12 @@ std::unique_ptr<Workload> make_checksums(const Job& job);
 double now(c10::Device device = at::kCPU);
 
 World make_world(const Job& job);
+
+std::unique_ptr<torch::optim::Optimizer> make_optimizer(const Job& job,
+                                                        const torch::nn::Module& model);
+
+/// `tensors` parameters of 16 elements.
+std::shared_ptr<torch::nn::Module> make_tiny_tensors(const Job& job);
 
 /// On the job's device. ActNorm stays the identity, as in the PyTorch peer.
 std::shared_ptr<reference_models::Vocoder> make_model(const Job& job);
