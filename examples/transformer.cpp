@@ -45,7 +45,8 @@ struct LanguageModel : nn::Module {
   torch::Tensor loss(const torch::Tensor& batch) {
     const torch::Tensor tokens = batch.to(positions.device()).t();
     const torch::Tensor input = embedding(tokens.slice(0, 0, -1)) + positions;
-    const torch::Tensor hidden = norm(encoder(input, future));
+    // LibTorch adds a mask to the scores, so a boolean one would hide nothing.
+    const torch::Tensor hidden = norm(encoder(input, future * -1e4));
     const torch::Tensor logits = torch::linear(hidden, embedding->weight);
     return torch::cross_entropy_loss(logits.flatten(0, 1), tokens.slice(0, 1).flatten());
   }
@@ -112,7 +113,7 @@ int main(int argc, char** argv) try {
       torch::stack({sentence(0, 1), sentence(5, 2), sentence(10, 3), sentence(15, 4)});
   const auto loss = plugin.forward([&] { return model.loss(test); }).item<double>();
   if (world.is_main()) std::cout << "step " << plugin.steps() << ", loss " << loss << '\n';
-  return loss < 0.7 ? 0 : 1;
+  return loss > 0.1 && loss < 0.7 ? 0 : 1;
 } catch (const std::exception& error) {
   std::cerr << error.what() << '\n';
   return 1;
