@@ -121,13 +121,18 @@ void FusedState::allocate() {
     const at::Tensor slab =
         kernels::flat_zeros(contents.second, at::dtype(dtype).device(parameters_.device()));
     for (const auto& [i, m, offset, size] : contents.first) {
-      Entry& entry = entries_[i];
-      const at::Tensor& run = entry.moments[m] = slab.narrow(0, offset, size);
-      entry.shown[m] = layout_.sharded() || entry.coded
-                           ? run.variable_data()
-                           : lockstep::detail::shaped(run, parameters_[i].tensor);
+      entries_[i].moments[m] = slab.narrow(0, offset, size);
+      show(i, m);
     }
   }
+}
+
+void FusedState::show(std::size_t index, int moment) {
+  Entry& entry = entries_[index];
+  const at::Tensor& run = entry.moments[moment];
+  entry.shown[moment] = layout_.sharded() || entry.coded
+                            ? run.variable_data()
+                            : lockstep::detail::shaped(run, parameters_[index].tensor);
 }
 
 void FusedState::rebuild() {
@@ -185,6 +190,13 @@ bool FusedState::entries_moved() {
   return moved;
 }
 
+/// Not after set_data(), which leaves the tensor and replaces its memory.
+bool FusedState::is_ours(std::size_t index, int moment, const at::Tensor& value) const {
+  const Entry& entry = entries_[index];
+  return value.is_same(entry.shown[moment]) &&
+         value.const_data_ptr() == entry.moments[moment].const_data_ptr();
+}
+
 /// Replaces the host's entry, if it has one, by ours.
 void FusedState::bind(std::size_t index) {
   registry_->entries[index] = nullptr;
@@ -197,7 +209,7 @@ void FusedState::bind(std::size_t index) {
   const Moments values = read_moments(*state);
   for (int m = 0; m < kMostMoments; ++m) {
     const at::Tensor& value = values.tensors[m];
-    if (!value.defined() || value.is_same(entry.shown[m])) continue;
+    if (!value.defined() || is_ours(index, m, value)) continue;
     lockstep::detail::require(
         value.sizes() == parameters_[index].tensor.sizes() && value.scalar_type() != c10::kByte,
         "the optimizer's state for '", parameters_[index].name, "' has shape ", value.sizes(),
@@ -226,14 +238,17 @@ AttachedState& FusedState::install(std::size_t index, const Moments& values) {
   for (int m = 0; m < kMostMoments; ++m) {
     const at::Tensor& value = values.tensors[m];
     if (!entry.moments[m].defined() || untouched) continue;
-    const bool ours = value.is_same(entry.shown[m]);
-    parts[m] = value.defined() && !ours ? weights_.part_of(index, value, state_type(index))
-                                        : own_moment(index, m);
+    parts[m] = value.defined() && !is_ours(index, m, value)
+                   ? weights_.part_of(index, value, state_type(index))
+                   : own_moment(index, m);
     if (!value.defined()) parts[m].zero_();
     if (!entry.coded) entry.moments[m].copy_(std::exchange(parts[m], {}));
   }
   if (parts[0].defined()) encode_moments(parts, entry.moments);
   entry.zero = false;
+  for (int m = 0; m < kMostMoments; ++m) {
+    if (entry.shown[m].defined() && !is_ours(index, m, entry.shown[m])) show(index, m);
+  }
   forget_places();
   (*entry.states)[entry.key] =
       AttachedState::make(*rule_of(index), {values.step, entry.shown}, registry_, index,

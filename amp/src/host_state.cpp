@@ -74,10 +74,12 @@ std::unique_ptr<HostState> AttachedState::make(const FusedRule& rule, const Mome
   write_moments(made.fields_, moments);
   made.registry_ = std::move(registry);
   made.index_ = index;
-  if (like.defined()) {
-    made.codes_ = moments.tensors;
-    made.like_ = at::empty_strided(like.sizes(), like.strides(), c10::kMeta);
+  for (std::size_t m = 0; m < moments.tensors.size(); ++m) {
+    if (!moments.tensors[m].defined()) continue;
+    made.data_[m] = moments.tensors[m].const_data_ptr();
+    if (like.defined()) made.codes_[m] = moments.tensors[m].variable_data();
   }
+  if (like.defined()) made.like_ = at::empty_strided(like.sizes(), like.strides(), c10::kMeta);
   return result;
 }
 
@@ -90,7 +92,7 @@ MomentTensors AttachedState::decoded() const {
   MomentTensors tensors;
   for (int m = 0; m < kernels::kMostMoments && fields_.moments[m] != nullptr; ++m) {
     tensors[m] = *fields_.moments[m];
-    if (!codes_[m].defined() || !codes_[m].is_same(tensors[m])) continue;
+    if (!codes_[m].defined() || !tensors[m].defined() || !codes_[m].is_set_to(tensors[m])) continue;
     tensors[m] = lockstep::detail::shaped(decode_moment(codes_, m, like_.numel()), like_);
   }
   return tensors;

@@ -18,10 +18,13 @@ struct Player {
     big.detach().select(1, 0).view(c10::kInt).bitwise_and_(~0xffff).bitwise_or_(0x8000);
     if (options) amp.emplace(net, optimizer, *options);
   }
-  void train(int first, int end) { amp ? amp_steps(*amp, net, first, end) : stock_steps(optimizer, net, first, end); }
+  void train(int first, int end) {
+    amp ? amp_steps(*amp, net, first, end) : stock_steps(optimizer, net, first, end);
+  }
   at::Tensor stored(const std::string& name) { return amp->state_dict().tensors.at(name); }
   optim::AdamWParamState& state_of(const at::Tensor& parameter) {
-    return dynamic_cast<optim::AdamWParamState&>(*optimizer.state().at(parameter.unsafeGetTensorImpl()));
+    return dynamic_cast<optim::AdamWParamState&>(
+        *optimizer.state().at(parameter.unsafeGetTensorImpl()));
   }
 
   Net net;
@@ -32,7 +35,8 @@ struct Player {
 
 void expect_same_tensors(const StateDict& actual, const StateDict& expected) {
   ASSERT_EQ(actual.tensors.size(), expected.tensors.size());
-  for (const auto& [name, tensor] : expected.tensors) EXPECT_TRUE(actual.tensors.at(name).equal(tensor)) << name;
+  for (const auto& [name, tensor] : expected.tensors)
+    EXPECT_TRUE(actual.tensors.at(name).equal(tensor)) << name;
 }
 
 TEST(Compact, MastersHaveTheFullOnesBits) {
@@ -54,7 +58,8 @@ TEST(Compact, MomentsFollowStockAtEveryLevel) {
     options.compact_moments = true;
     Player ours(options);
     ours.train(0, 30);
-    const double error = relative_error(joined({ours.stored("model/big")}) - start, joined({stock.big}) - start);
+    const double error =
+        relative_error(joined({ours.stored("model/big")}) - start, joined({stock.big}) - start);
     EXPECT_LT(error, 0.08);
     EXPECT_GT(error, 1e-4) << "they were not coded";
   }
@@ -82,10 +87,12 @@ TEST(Compact, AStateOfOneSettingLoadsInAnyOther) {
       second.amp->load_state_dict(state);
       EXPECT_TRUE(second.stored("model/big").equal(state.tensors.at("model/big")));
       // Only full moments that become codes are rounded.
-      EXPECT_LE(relative_error(joined({second.stored("moments/big/exp_avg")}), joined({state.tensors.at("moments/big/exp_avg")})),
+      EXPECT_LE(relative_error(joined({second.stored("moments/big/exp_avg")}),
+                               joined({state.tensors.at("moments/big/exp_avg")})),
                 (to & 2) > (from & 2) ? 0x1p-4 : 0);
       second.train(4, 8);
-      if ((to & 2) == (from & 2)) expect_same_tensors(second.amp->state_dict(), first.amp->state_dict());
+      if ((to & 2) == (from & 2))
+        expect_same_tensors(second.amp->state_dict(), first.amp->state_dict());
     }
   }
 }
@@ -121,9 +128,15 @@ TEST(Compact, TheHostMayZeroOrAssignAMoment) {
   EXPECT_TRUE(player.stored("moments/big/exp_avg_sq").eq(4).all().item<bool>());
   EXPECT_FALSE(player.stored("moments/big/max_exp_avg_sq").any().item<bool>());
 
+  player.state_of(player.big)
+      .exp_avg_sq()
+      .set_data(at::full(player.big.sizes(), 2.0, test_device()));
+  EXPECT_TRUE(player.stored("moments/big/exp_avg_sq").eq(2).all().item<bool>());
+
   auto& state = player.state_of(player.big);
   state.exp_avg(state.exp_avg().clone());
-  EXPECT_THAT(thrown<UsageError>([&] { player.train(3, 4); }), mentions("'big'", "in bytes", "resize()"));
+  EXPECT_THAT(thrown<UsageError>([&] { player.train(3, 4); }),
+              mentions("'big'", "in bytes", "resize()"));
 }
 
 TEST(Compact, LeavingGivesBackStockState) {
@@ -134,8 +147,12 @@ TEST(Compact, LeavingGivesBackStockState) {
     if (detaches) player.amp->detach();
     player.amp.reset();
     EXPECT_TRUE(player.big.cpu().equal(state.tensors.at("model/big")));
-    EXPECT_TRUE(player.state_of(player.big).exp_avg().cpu().equal(state.tensors.at("moments/big/exp_avg")));
-    EXPECT_TRUE(player.state_of(player.big).exp_avg_sq().cpu().equal(state.tensors.at("moments/big/exp_avg_sq")));
+    EXPECT_TRUE(
+        player.state_of(player.big).exp_avg().cpu().equal(state.tensors.at("moments/big/exp_avg")));
+    EXPECT_TRUE(player.state_of(player.big)
+                    .exp_avg_sq()
+                    .cpu()
+                    .equal(state.tensors.at("moments/big/exp_avg_sq")));
     player.train(4, 5);
     EXPECT_EQ(player.state_of(player.big).step(), 5);
   }
@@ -172,7 +189,9 @@ TEST(Compact, WhatCannotBeCompactIsRefused) {
     return thrown<UsageError>([&] { const amp::Amp amp(net, optimizer, options); });
   };
   EXPECT_THAT(refusal(adam, {.compact_masters = true}), mentions("no masters", "O2"));
-  EXPECT_THAT(refusal(adam, {.opt_level = OptLevel::O2, .half_dtype = c10::kHalf, .compact_masters = true}), mentions("needs bf16"));
+  EXPECT_THAT(
+      refusal(adam, {.opt_level = OptLevel::O2, .half_dtype = c10::kHalf, .compact_masters = true}),
+      mentions("needs bf16"));
   EXPECT_THAT(refusal(rmsprop, compact()), mentions("RMSprop", "turn compact_moments off"));
   EXPECT_THAT(refusal(unfused, compact(true, false)), mentions("turn compact_masters off"));
   amp::Amp amp(net, rmsprop, compact(true, false));

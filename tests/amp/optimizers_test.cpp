@@ -1,5 +1,6 @@
 // Every optimizer gives torch::optim's result, on the masters.
 
+#include <lockstep/training/detail/optimizers.h>
 #include <torch/nn/utils/clip_grad.h>
 
 #include "amp/fixture.h"
@@ -33,9 +34,12 @@ std::vector<MakeOptimizer> all_optimizers() {
                       SGDOptions(0.1).weight_decay(0.1)),
       two_groups<RMSprop>(RMSpropOptions(1e-2).momentum(0.5), RMSpropOptions(2e-2).centered(true)),
       two_groups<Adagrad>(AdagradOptions(1e-2), AdagradOptions(2e-2).lr_decay(0.1)),
-      two_groups<Adagrad>(AdagradOptions(1e-2).initial_accumulator_value(0.5), AdagradOptions(2e-2).weight_decay(0.1)),
-      two_groups<lockstep::optim::Lamb>(lockstep::optim::LambOptions(3e-2), lockstep::optim::LambOptions(1e-2).adapt(false)),
-      two_groups<Unfused<RMSprop>>(RMSpropOptions(1e-2).momentum(0.5), RMSpropOptions(2e-2).centered(true))};
+      two_groups<Adagrad>(AdagradOptions(1e-2).initial_accumulator_value(0.5),
+                          AdagradOptions(2e-2).weight_decay(0.1)),
+      two_groups<lockstep::optim::Lamb>(lockstep::optim::LambOptions(3e-2),
+                                        lockstep::optim::LambOptions(1e-2).adapt(false)),
+      two_groups<Unfused<RMSprop>>(RMSpropOptions(1e-2).momentum(0.5),
+                                   RMSpropOptions(2e-2).centered(true))};
 }
 
 TEST(Optimizers, MatchStockAcrossGroupsWithStateFromBeforeAndAfter) {
@@ -149,7 +153,8 @@ TEST(Optimizers, EntriesThatTradePlacesAreFollowed) {
   auto amp = amp::initialize(net, optimizer, {});
   const auto move = [](optim::Optimizer& owner, const Net& of) {
     auto& state = owner.state();
-    state.at(of.weights[1].unsafeGetTensorImpl()) = std::move(state.at(of.weights[0].unsafeGetTensorImpl()));
+    state.at(of.weights[1].unsafeGetTensorImpl()) =
+        std::move(state.at(of.weights[0].unsafeGetTensorImpl()));
     state.erase(of.weights[0].unsafeGetTensorImpl());
   };
   amp_steps(amp, net, 0, 3);
@@ -159,6 +164,28 @@ TEST(Optimizers, EntriesThatTradePlacesAreFollowed) {
   amp_steps(amp, net, 3, 6);
   stock_steps(stock, reference, 3, 6);
   EXPECT_LE(update_error(net.parameters(), reference), 1e-5);
+}
+
+TEST(Optimizers, AMomentThatGetsOtherMemoryIsFollowed) {
+  for (const auto& make : all_optimizers()) {
+    Net net;
+    const Net reference;
+    const auto optimizer = make(net);
+    const auto stock = make(reference);
+    auto amp = amp::initialize(net, *optimizer, {});
+    for (const int first : {0, 2, 4}) {
+      amp_steps(amp, net, first, first + 2);
+      stock_steps(*stock, reference, first, first + 2);
+      for (optim::Optimizer* owner : {optimizer.get(), stock.get()}) {
+        for (const auto& [key, state] : owner->state()) {
+          const at::Tensor moment =
+              *detail::open_state(*state).value_or(detail::ParameterState{}).moments.at(0);
+          moment.set_data(moment * 3);
+        }
+      }
+    }
+    EXPECT_LE(update_error(net.parameters(), reference), 1e-5);
+  }
 }
 
 TEST(Optimizers, SeveralShareOneLossAndOneNorm) {

@@ -98,6 +98,8 @@ class FusedState {
   c10::ScalarType state_type(std::size_t index) const;
   unsigned moments_needed(std::size_t index) const;
   void allocate();
+  void show(std::size_t index, int moment);
+  bool is_ours(std::size_t index, int moment, const at::Tensor& value) const;
   void bind(std::size_t index);
   AttachedState& install(std::size_t index, const Moments& values);
   at::Tensor own_moment(std::size_t index, int moment) const;

@@ -50,11 +50,13 @@ class AttachedState {
   AttachedState& operator=(const AttachedState&) = delete;
 
   bool is(const HostState* state) const { return state == self_; }
-  /// Whether the host has left these tensors in place.
+  /// Whether the host has left these tensors in place, and given none of them other memory.
   bool holds(const MomentTensors& tensors) const {
     bool same = true;
     for (std::size_t m = 0; m < tensors.size(); ++m) {
-      same = same && (fields_.moments[m] == nullptr || fields_.moments[m]->is_same(tensors[m]));
+      if (fields_.moments[m] == nullptr) break;
+      same = same && fields_.moments[m]->is_same(tensors[m]) &&
+             (!tensors[m].defined() || tensors[m].const_data_ptr() == data_[m]);
     }
     return same;
   }
@@ -85,6 +87,8 @@ class AttachedState {
   std::int64_t steps_ = 0;
   std::shared_ptr<Registry> registry_;
   std::size_t index_ = 0;
+  std::array<const void*, kernels::kMostMoments> data_{};
+  /// The same memory as the entry's tensors at first, if they are coded.
   MomentTensors codes_;
   at::Tensor like_;
 };
