@@ -132,7 +132,11 @@ RANKS_TEST(Launches, DoNotGrowWithTheNumberOfTensors, .sizes = {1, 2}) {
   for (const bool sharded : {false, true}) {
     expect_fixed_launches(rank, "compact LAMB", [&](Net& net, const auto& run) {
       optim::Lamb lamb(net.parameters());
-      Plugin plugin(rank.world(), net, lamb, {.opt_level = OptLevel::O2, .shard_optimizer = sharded, .compact_masters = true, .compact_moments = true});
+      Plugin plugin(rank.world(), net, lamb,
+                    {.opt_level = OptLevel::O2,
+                     .shard_optimizer = sharded,
+                     .compact_masters = true,
+                     .compact_moments = true});
       run([&](const at::Tensor& loss, const at::Tensor&) {
         plugin.backward(loss);
         plugin.step();

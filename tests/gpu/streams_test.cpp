@@ -3,8 +3,8 @@
 #include <ATen/cuda/Sleep.h>
 #include <c10/cuda/CUDAGuard.h>
 #include <lockstep/kernels/detail/passes.h>
-#include <lockstep/training/detail/rule_types.h>
 #include <lockstep/plugin/plugin.h>
+#include <lockstep/training/detail/rule_types.h>
 #include <torch/optim/adam.h>
 
 #include <csignal>
@@ -61,9 +61,8 @@ GPU_TEST(PassesQueueOnTheCurrentStream, .sizes = {1}) {
   kernels::Passes passes(test_device());
   const auto run = [&](double value) {
     grad.fill_(value);
-    std::array segments{kernels::Segment{.grad = grad.data_ptr(),
-                                         .weight = weight.data_ptr(),
-                                         .size = 100}};
+    std::array segments{
+        kernels::Segment{.grad = grad.data_ptr(), .weight = weight.data_ptr(), .size = 100}};
     const std::array recipes{kernels::make_recipe<kernels::SgdRule>(1, 1)};
     passes.measure(segments, {});
     passes.update(segments, recipes, 10);

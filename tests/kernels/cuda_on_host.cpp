@@ -53,8 +53,9 @@ class CudaOnHost final : public Backend {
     run_grid(plan, kBlockThreads, [&](const Task& task, Range range, auto /*block*/, int thread) {
       if (status->overflow != 0) return;
       const Recipe& recipe = plan.recipes()[task.recipe];
-      const Context context{recipe, status->multiplier, clip_value,
-                            task.first_sum < 0 ? 0 : rate_of(recipe, sums + task.first_sum, sums_of(task))};
+      const Context context{
+          recipe, status->multiplier, clip_value,
+          task.first_sum < 0 ? 0 : rate_of(recipe, sums + task.first_sum, sums_of(task))};
       update_thread<Scalar, false>(task, range, thread, context);
       if (plan.has_codes()) update_thread<Scalar, true>(task, range, thread, context);
     });

@@ -71,7 +71,8 @@ Outcome train(const EngineKind& kind, Conditions conditions = {}) {
 TEST_P(EveryEngine, UpdatesToTheBaselinesBitsAtAnyAlignment) {
   const Outcome aligned = train(GetParam());
   const Outcome unaligned = train(GetParam(), {.offset = 1});
-  EXPECT_TRUE(train(GetParam(), {.lamb = false}).bytes.equal(train(cpu_engines().front(), {.lamb = false}).bytes));
+  EXPECT_TRUE(train(GetParam(), {.lamb = false})
+                  .bytes.equal(train(cpu_engines().front(), {.lamb = false}).bytes));
   EXPECT_TRUE(aligned.bytes.equal(unaligned.bytes));
   EXPECT_TRUE(aligned.norms.equal(unaligned.norms));
 }

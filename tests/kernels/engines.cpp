@@ -163,7 +163,8 @@ std::vector<Segment> segments_of(const std::vector<at::Tensor>& grads) {
 }
 
 Parameter::Parameter(Engine& engine, const at::Tensor& values, Layout layout, std::int64_t offset)
-    : owner(&engine), grad(engine.place(at::zeros_like(values, layout.grad), offset)),
+    : owner(&engine),
+      grad(engine.place(at::zeros_like(values, layout.grad), offset)),
       weight(engine.place(values.to(layout.weight), offset)) {
   if (layout.master) master = engine.place(values.to(at::kFloat), offset);
   const auto zeros = at::zeros_like(values, at::promote_types(layout.weight, at::kFloat));

@@ -58,7 +58,10 @@ TEST(Passes, RefusesABadSegmentBeforeWritingAnything) {
     return [&, spoil] {
       std::array segments{good, good};
       spoil(segments[1]);
-      passes.update(segments, std::array{adam(1), make_recipe<LambRule>({}, 1), make_recipe<AdagradRule>({}, 1)}, kInfinity);
+      passes.update(
+          segments,
+          std::array{adam(1), make_recipe<LambRule>({}, 1), make_recipe<AdagradRule>({}, 1)},
+          kInfinity);
     };
   };
   EXPECT_THAT(update_after([](Segment& s) { s.size = -1; }), refuses("Segment 1 has a negative"));
@@ -66,13 +69,21 @@ TEST(Passes, RefusesABadSegmentBeforeWritingAnything) {
   EXPECT_THAT(update_after([](Segment& s) { s.weight = nullptr; }), refuses("no weight"));
   EXPECT_THAT(update_after([](Segment& s) { s.state[1] = nullptr; }), refuses("lacks a state"));
   EXPECT_THAT(update_after([](Segment& s) { s.recipe = 3; }), refuses("no recipe"));
-  EXPECT_THAT(update_after([](Segment& s) { s.before = s.recipe = 1; }), refuses("start at a chunk"));
+  EXPECT_THAT(update_after([](Segment& s) { s.before = s.recipe = 1; }),
+              refuses("start at a chunk"));
   EXPECT_THAT(update_after([](Segment& s) { s.remainder = true; }), refuses("need bf16"));
-  EXPECT_THAT(update_after([](Segment& s) { s.coded = true; s.before = 1; }), refuses("inside a block"));
-  EXPECT_THAT(update_after([](Segment& s) { s.coded = true; s.recipe = 2; }), refuses("does not allow"));
+  EXPECT_THAT(update_after([](Segment& s) {
+                s.coded = true;
+                s.before = 1;
+              }),
+              refuses("inside a block"));
+  EXPECT_THAT(update_after([](Segment& s) {
+                s.coded = true;
+                s.recipe = 2;
+              }),
+              refuses("does not allow"));
   EXPECT_THAT(update_after([](Segment& s) { s.grad_type = Type::f16; }), refuses("weight's type"));
-  EXPECT_THAT(update_after([](Segment& s) { s.master = s.weight; }),
-              refuses("only half weights"));
+  EXPECT_THAT(update_after([](Segment& s) { s.master = s.weight; }), refuses("only half weights"));
   const auto half = at::zeros({4}, at::kHalf);
   EXPECT_THAT([&] { passes.rescale(std::array{segment_of(parameter.grad, half)}, 1); },
               refuses("destination"));

@@ -14,7 +14,9 @@ using Trial = std::function<std::unique_ptr<optim::Optimizer>(const at::Tensor&)
 
 template <class Optimizer, class Options>
 Trial trial(const Options& options) {
-  return [=](const at::Tensor& weight) { return std::make_unique<Optimizer>(std::vector{weight}, options); };
+  return [=](const at::Tensor& weight) {
+    return std::make_unique<Optimizer>(std::vector{weight}, options);
+  };
 }
 
 Trial plain_adam() {
@@ -27,24 +29,27 @@ std::vector<Trial> trials() {
   using lockstep::optim::Lamb;
   using lockstep::optim::LambOptions;
   // A small beta2, so that the second moment falls and AMSGrad differs from Adam.
-  const auto lively = [](auto options) { return options.weight_decay(0.1).betas({0.8, 0.5}).eps(1e-3); };
-  return {plain_adam(),
-          trial<Adam>(lively(AdamOptions(0.02))),
-          trial<Adam>(lively(AdamOptions(0.02)).amsgrad(true)),
-          trial<AdamW>(lively(AdamWOptions(0.02))),
-          trial<AdamW>(lively(AdamWOptions(0.02)).amsgrad(true)),
-          trial<SGD>(SGDOptions(0.1)),
-          trial<SGD>(SGDOptions(0.1).weight_decay(0.1).momentum(0.9).dampening(0.3)),
-          trial<SGD>(SGDOptions(0.1).momentum(0.9).nesterov(true)),
-          trial<RMSprop>(RMSpropOptions(0.01)),
-          trial<RMSprop>(RMSpropOptions(0.01).alpha(0.9).eps(1e-3).centered(true)),
-          trial<RMSprop>(RMSpropOptions(0.01).eps(1e-3).weight_decay(0.1).momentum(0.5).centered(true)),
-          trial<Adagrad>(AdagradOptions(0.1)),
-          trial<Adagrad>(AdagradOptions(0.1).lr_decay(0.3).weight_decay(0.1).eps(1e-3)),
-          trial<Lamb>(lively(LambOptions(0.02))),
-          trial<Lamb>(lively(LambOptions(0.02)).max_weight_norm(2)),
-          trial<Lamb>(lively(LambOptions(0.02)).min_weight_norm(50)),
-          trial<Lamb>(lively(LambOptions(0.02)).adapt(false))};
+  const auto lively = [](auto options) {
+    return options.weight_decay(0.1).betas({0.8, 0.5}).eps(1e-3);
+  };
+  return {
+      plain_adam(),
+      trial<Adam>(lively(AdamOptions(0.02))),
+      trial<Adam>(lively(AdamOptions(0.02)).amsgrad(true)),
+      trial<AdamW>(lively(AdamWOptions(0.02))),
+      trial<AdamW>(lively(AdamWOptions(0.02)).amsgrad(true)),
+      trial<SGD>(SGDOptions(0.1)),
+      trial<SGD>(SGDOptions(0.1).weight_decay(0.1).momentum(0.9).dampening(0.3)),
+      trial<SGD>(SGDOptions(0.1).momentum(0.9).nesterov(true)),
+      trial<RMSprop>(RMSpropOptions(0.01)),
+      trial<RMSprop>(RMSpropOptions(0.01).alpha(0.9).eps(1e-3).centered(true)),
+      trial<RMSprop>(RMSpropOptions(0.01).eps(1e-3).weight_decay(0.1).momentum(0.5).centered(true)),
+      trial<Adagrad>(AdagradOptions(0.1)),
+      trial<Adagrad>(AdagradOptions(0.1).lr_decay(0.3).weight_decay(0.1).eps(1e-3)),
+      trial<Lamb>(lively(LambOptions(0.02))),
+      trial<Lamb>(lively(LambOptions(0.02)).max_weight_norm(2)),
+      trial<Lamb>(lively(LambOptions(0.02)).min_weight_norm(50)),
+      trial<Lamb>(lively(LambOptions(0.02)).adapt(false))};
 }
 
 /// A parameter, and its twin in fp32 or fp64 under a stock optimizer.
@@ -129,7 +134,8 @@ TEST_P(EveryEngine, MatchesLambAtAwkwardSizes) {
     for (const auto size : awkward_sizes()) {
       // Without eps, padding would bring a NaN into the norm.
       all.emplace_back(engine, at::randn({size}), layout,
-                       trial<lockstep::optim::Lamb>(lockstep::optim::LambOptions(0.01).eps(0)), size % 3);
+                       trial<lockstep::optim::Lamb>(lockstep::optim::LambOptions(0.01).eps(0)),
+                       size % 3);
     }
   }
   run_beside_stock(engine, all);
@@ -162,7 +168,8 @@ TEST_P(EveryEngine, AnOverflowLeavesEverythingUntouched) {
     const Parameter parameter(engine, at::randn({70}), layout);
     parameter.grad.fill_(1)[69] = kInfinity;
     const auto before = parameter.bytes();
-    const std::array segments{parameter.segment(adam(1, optim::AdamOptions().amsgrad(true))), parameter.segment(make_recipe<LambRule>({}, 1))};
+    const std::array segments{parameter.segment(adam(1, optim::AdamOptions().amsgrad(true))),
+                              parameter.segment(make_recipe<LambRule>({}, 1))};
     engine.measure(segments);
     engine.update(segments, 1);
     EXPECT_TRUE(parameter.bytes().equal(before));
@@ -173,8 +180,8 @@ TEST_P(EveryEngine, SgdIgnoresItsBufferAtTheFirstStep) {
   const Parameter parameter(engine, at::zeros({35}), all_layouts()[0]);
   parameter.grad.fill_(2);
   parameter.states[0].fill_(kNan);
-  engine.update(std::array{
-      parameter.segment(sgd(optim::SGDOptions(0.5).momentum(0.9).dampening(0.5)))});
+  engine.update(
+      std::array{parameter.segment(sgd(optim::SGDOptions(0.5).momentum(0.9).dampening(0.5)))});
   EXPECT_TRUE(parameter.states[0].eq(2).all().item<bool>());
   EXPECT_TRUE(parameter.weight.eq(-1).all().item<bool>());
 }

@@ -294,8 +294,9 @@ RANKS_TEST(Loop, UnlikeMachinesStayBitwiseEqual, .sizes = {3},
   }
   for (const bool fused : {true, false}) {
     const auto net = make();
-    const auto optimizer = fused ? make_adam(net->parameters())
-                                 : std::make_unique<Unfused<torch::optim::RMSprop>>(net->parameters());
+    const auto optimizer =
+        fused ? make_adam(net->parameters())
+              : std::make_unique<Unfused<torch::optim::RMSprop>>(net->parameters());
     Plugin plugin(rank.world(), *net, *optimizer,
                   {.opt_level = OptLevel::O2, .max_grad_norm = 1e-3});
     for (int step = 0; step < 4; ++step) {

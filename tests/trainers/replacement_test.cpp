@@ -24,8 +24,9 @@ enum class Holder : std::uint8_t { named, unnamed, module, in_place };
 struct Scene : Loop {
   explicit Scene(Holder given, bool fused = true, double rate = 0.05) : holder(given) {
     if (holder == Holder::module) module.register_parameter("points", points);
-    optimizer = fused ? adam({points, sky}, rate)
-                      : std::make_unique<Unfused<torch::optim::RMSprop>>(std::vector{points, sky}, 0.01);
+    optimizer =
+        fused ? adam({points, sky}, rate)
+              : std::make_unique<Unfused<torch::optim::RMSprop>>(std::vector{points, sky}, 0.01);
   }
   Models models() override {
     if (holder == Holder::module || holder == Holder::unnamed) return {{"", module}};

@@ -27,8 +27,12 @@ struct Growing : Loop {
           all, optim::RMSpropOptions(0.003).eps(1e-3).momentum(0.5).centered(true));
     if (rule == 3)
       optimizer = std::make_unique<optim::Adagrad>(all, optim::AdagradOptions(0.05).eps(1e-2));
-    if (rule == 4) optimizer = std::make_unique<lockstep::optim::Lamb>(all, lockstep::optim::LambOptions(0.02).eps(1e-3));
-    if (rule == 5) optimizer = std::make_unique<Unfused<optim::RMSprop>>(all, optim::RMSpropOptions(0.003).eps(1e-3));
+    if (rule == 4)
+      optimizer = std::make_unique<lockstep::optim::Lamb>(
+          all, lockstep::optim::LambOptions(0.02).eps(1e-3));
+    if (rule == 5)
+      optimizer =
+          std::make_unique<Unfused<optim::RMSprop>>(all, optim::RMSpropOptions(0.003).eps(1e-3));
   }
   Models models() override { return {{"in", in}, {"out", out}}; }
   std::vector<at::Tensor> tensors() override { return {in, out}; }
