@@ -47,7 +47,7 @@ TEST_F(Train, AnyDivisionOfTheBatchGivesTheOneDeviceResult) {
 
 TEST_F(Train, OtherRulesAndCompactStateLearnAndResumeExactly) {
   for (const std::string options :
-       {"--optimizer lamb --lr 0.01 --compact-moments", "--optimizer rmsprop --lr 1e-4"}) {
+       {"--optimizer lamb --lr 0.01 --compact-moments", "--optimizer rmsprop --lr 3e-4"}) {
     const std::string train = "train --data clips --device cpu --width 32 --mels 8 --frames 2" +
                               kFloWaveNet +
                               "--validation-frames 16 --opt-level O2 --compact-masters " + options;
