@@ -21,8 +21,9 @@ endif()
 if(LOCKSTEP_CUDA)
   set(launches src/cuda/launch.cu src/cuda/launch_update.cu)
   target_sources(lockstep_kernels PRIVATE src/cuda/cuda_backend.cpp ${launches})
+  # Every program holds these for three architectures, so they are compressed.
   set_source_files_properties(${launches} PROPERTIES SKIP_PRECOMPILE_HEADERS ON
-    COMPILE_OPTIONS "-fmad=false;-ftz=true;-prec-div=true;-prec-sqrt=true")
+    COMPILE_OPTIONS "-fmad=false;-ftz=true;-prec-div=true;-prec-sqrt=true;-Xfatbin=-compress-all")
   set_target_properties(lockstep_kernels PROPERTIES CUDA_STANDARD 17)
   target_link_libraries(lockstep_kernels PRIVATE lockstep::cuda)
 else()
