@@ -3,7 +3,7 @@
 #include <fstream>
 #include <iterator>
 
-#include "plugin/scenario.h"
+#include "plugin/trained.h"
 
 namespace lockstep::test {
 namespace {
@@ -49,8 +49,8 @@ struct Wide : Net {
   at::Tensor table = register_parameter("table", seeded({8501, kWidth}, 5) * 0.3);
 };
 
-struct Player {
-  Player(Rank& rank, const std::string& rule, const PluginOptions& options, std::uint64_t seed = 0)
+struct Learner {
+  Learner(Rank& rank, const std::string& rule, const PluginOptions& options, std::uint64_t seed = 0)
       : number(rank.number),
         net(seed),
         optimizer(make(rule, net.parameters())),
@@ -63,11 +63,7 @@ struct Player {
       plugin.step();
     }
   }
-  at::Tensor weights() {
-    std::vector<at::Tensor> all;
-    for (const auto& [name, tensor] : plugin.weights().tensors) all.push_back(tensor);
-    return joined(all);
-  }
+  at::Tensor weights() { return precise_weights(plugin); }
 
   int number;
   Wide net;
@@ -108,12 +104,12 @@ RANKS_TEST(Rules, ShardsAndResumesChangeNoBitOnUnlikeProcessors,
     for (const bool compact : {false, true}) {
       SCOPED_TRACE(c10::str(rule, compact ? ", compact" : ""));
       const fs::path root = rank.folder / c10::str(rule, compact);
-      Player whole(rank, rule, half(rule, compact, false));
-      Player sharded(rank, rule, half(rule, compact, true));
-      for (Player* player : {&whole, &sharded}) player->train(4);
+      Learner whole(rank, rule, half(rule, compact, false));
+      Learner sharded(rank, rule, half(rule, compact, true));
+      for (Learner* player : {&whole, &sharded}) player->train(4);
       const fs::path saved = whole.plugin.save(root / "whole");
       const fs::path gathered = sharded.plugin.save(root / "sharded", {.background = true});
-      for (Player* player : {&whole, &sharded}) player->train(7);
+      for (Learner* player : {&whole, &sharded}) player->train(7);
       sharded.plugin.wait_for_save();
       EXPECT_TRUE(sharded.weights().equal(whole.weights()));
       expect_replicas_equal(rank.world(), {whole.weights(), joined(sharded.net.parameters())});
@@ -122,7 +118,7 @@ RANKS_TEST(Rules, ShardsAndResumesChangeNoBitOnUnlikeProcessors,
           mentions(rule == "adam" || rule == "sgd" ? R"("version": 1)" : R"("version": 2)"));
 
       for (const bool shards : {false, true}) {
-        Player resumed(rank, rule, half(rule, compact, shards), 1);
+        Learner resumed(rank, rule, half(rule, compact, shards), 1);
         resumed.plugin.load(shards ? saved : gathered);
         resumed.train(7);
         EXPECT_TRUE(resumed.weights().equal(whole.weights())) << shards;
@@ -135,7 +131,7 @@ RANKS_TEST(Rules, AShardedDetachGivesStockStateThatGoesOn) {
   for (const std::string rule : {"adam", "adagrad", "lamb"}) {
     std::vector<at::Tensor> results;
     for (const bool sharded : {false, true}) {
-      Player player(rank, rule, half(rule, true, sharded));
+      Learner player(rank, rule, half(rule, true, sharded));
       player.train(2);
       player.plugin.detach();
       player.net.on(0, 3).backward();
@@ -148,7 +144,7 @@ RANKS_TEST(Rules, AShardedDetachGivesStockStateThatGoesOn) {
 
 RANKS_TEST(Rules, StoredArchivesStillLoad, .sizes = {2}) {
   for (const std::string rule : {"rmsprop", "adagrad"}) {
-    Player earlier(rank, "archived " + rule, {});
+    Learner earlier(rank, "archived " + rule, {});
     const at::Tensor start = earlier.weights();
     earlier.train(4);
     const fs::path saved = earlier.plugin.save(rank.folder / rule);
@@ -156,7 +152,7 @@ RANKS_TEST(Rules, StoredArchivesStillLoad, .sizes = {2}) {
     EXPECT_THAT(text_of(saved / "manifest.json"), mentions(R"("version": 1)"));
     EXPECT_THAT(text_of(saved / "state.safetensors"), mentions("optimizers/archive0"));
     for (const bool sharded : {false, true}) {
-      Player later(rank, rule, {.shard_optimizer = sharded}, 1);
+      Learner later(rank, rule, {.shard_optimizer = sharded}, 1);
       later.plugin.load(saved);
       later.train(7);
       EXPECT_LE(relative_error(later.weights() - start, earlier.weights() - start), 1e-4) << rule;
@@ -167,7 +163,7 @@ RANKS_TEST(Rules, StoredArchivesStillLoad, .sizes = {2}) {
 RANKS_TEST(Rules, CompactStateFollowsAResizeAndAnAverage) {
   std::vector<at::Tensor> results;
   for (const bool sharded : {false, true}) {
-    Player player(rank, "adam", half("adam", true, sharded));
+    Learner player(rank, "adam", half("adam", true, sharded));
     hooks::WeightAverage average(player.plugin, 0.5);
     player.train(2);
     const at::Tensor before = player.plugin.weights().tensors.at("table");
@@ -191,7 +187,7 @@ RANKS_TEST(Rules, CompactStateFollowsAResizeAndAnAverage) {
 
 RANKS_TEST(Rules, RanksMustAgreeOnCompactState, .sizes = {2}) {
   EXPECT_THAT(thrown<Error>([&] {
-                const Player player(rank, "adam", {.compact_moments = rank.number == 1});
+                const Learner player(rank, "adam", {.compact_moments = rank.number == 1});
               }),
               mentions("compact_moments"));
 }

@@ -4,6 +4,13 @@
 
 namespace lockstep::test {
 
+/// All in one vector, with the masters' precision.
+inline at::Tensor precise_weights(Plugin& plugin) {
+  std::vector<at::Tensor> all;
+  for (const auto& [name, tensor] : plugin.weights().tensors) all.push_back(tensor);
+  return joined(all);
+}
+
 /// A net with a plugin, which trains on this rank's data.
 struct Trained {
   explicit Trained(Rank& rank, const PluginOptions& options = {}, std::uint64_t seed = 0)
@@ -19,12 +26,7 @@ struct Trained {
       plugin.step();
     }
   }
-  /// With the masters' precision.
-  at::Tensor weights() {
-    std::vector<at::Tensor> all;
-    for (const auto& [name, tensor] : plugin.weights().tensors) all.push_back(tensor);
-    return joined(all);
-  }
+  at::Tensor weights() { return precise_weights(plugin); }
 
   int number;
   Net net;
