@@ -7,7 +7,7 @@ lockstep_add_module(ddp
   src/alignment.cpp src/channel.cpp src/distributed_data_parallel.cpp src/drift_guard.cpp
   src/exchange.cpp src/guards.cpp src/headers.cpp src/ledger.cpp src/pace_report.cpp
   src/reducer.cpp src/replicas.cpp
-  src/signals.cpp src/sum_over_ranks.cpp src/sync_batch_norm.cpp src/unused_report.cpp
+  src/signals.cpp src/sum_over_ranks.cpp src/sync_batch_norm.cpp src/name_patterns.cpp src/unused_report.cpp
   src/world.cpp)
 target_link_libraries(lockstep_ddp PUBLIC lockstep::training PRIVATE lockstep_environment)
 set_source_files_properties(src/backend/gloo.cpp PROPERTIES

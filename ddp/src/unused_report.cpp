@@ -3,6 +3,8 @@
 #include <lockstep/core/detail/text.h>
 #include <lockstep/kernels/detail/host_reads.h>
 
+#include "name_patterns.h"
+
 namespace lockstep::detail {
 
 void UnusedReport::observe() {
@@ -42,14 +44,15 @@ void UnusedReport::report() const {
         "that is intended, as in a warm-up, set report_unused_at = 0"));
   }
   if (channel_.rank() != 0) return;
-  constexpr std::size_t kListed = 500;
+  constexpr std::size_t kListed = 50;
   if (!without.empty()) {
-    channel_.log(c10::str(without.size(), " parameters got no gradient in the first ", steps_,
-                          " steps, and are not updated: ", list_names(without, kListed)));
+    channel_.log(
+        c10::str(without.size(), " parameters got no gradient in the first ", steps_,
+                 " steps, and are not updated: ", list_names(name_patterns(without), kListed)));
   }
   if (!zeros.empty()) {
     channel_.log(c10::str(zeros.size(), " parameters got only zero gradients in the first ", steps_,
-                          " steps: ", list_names(zeros, kListed)));
+                          " steps: ", list_names(name_patterns(zeros), kListed)));
   }
 }
 
