@@ -1,5 +1,7 @@
 #include <lockstep/plugin/safetensors.h>
+#include <sys/resource.h>
 #include <sys/stat.h>
+#include <sys/sysinfo.h>
 #include <torch/types.h>
 
 #include <random>
@@ -115,6 +117,29 @@ TEST_F(Safetensors, NamesTheFileAndTheFault) {
   EXPECT_THAT(refusal([&] { read_safetensors(folder / "pipe"); }), HasSubstr("not a regular"));
   EXPECT_THAT(refusal([&] { write_safetensors(folder / "pipe", {}); }), HasSubstr("not a regular"));
   EXPECT_THAT(refusal([&] { read_safetensors(folder / "none"); }), HasSubstr("No such file"));
+}
+
+TEST_F(Safetensors, AFileLargerThanMemoryIsNamed) {
+  const fs::path path = folder / "huge";
+  const auto expect_refused = [&](uint64_t bytes) {
+    const std::string size = std::to_string(bytes);
+    put_bytes(path, framed("{\"a\":" + entry("U8", size, "0," + size) + "}", 0));
+    fs::resize_file(path, fs::file_size(path) + bytes);
+    EXPECT_THAT(refusal([&] { read_safetensors(path); }),
+                AllOf(HasSubstr(path.string()), HasSubstr("more memory than")));
+  };
+  struct sysinfo machine {};
+  ASSERT_EQ(::sysinfo(&machine), 0);
+  expect_refused(2 * (machine.totalram + machine.totalswap) * machine.mem_unit);
+
+#ifndef __SANITIZE_ADDRESS__  // which ends the process when an allocation fails
+  rlimit before{};
+  ASSERT_EQ(::getrlimit(RLIMIT_DATA, &before), 0);
+  const rlimit tight{1 << 30, before.rlim_max};
+  ASSERT_EQ(::setrlimit(RLIMIT_DATA, &tight), 0);
+  expect_refused(tight.rlim_cur);
+  ::setrlimit(RLIMIT_DATA, &before);
+#endif
 }
 
 TEST_F(Safetensors, MutatedFilesAreRefusedOrStayWithinTheirBytes) {

@@ -1,5 +1,6 @@
 #include <ATen/ops/empty.h>
 #include <lockstep/plugin/safetensors.h>
+#include <sys/sysinfo.h>
 
 #include <algorithm>
 #include <array>
@@ -112,13 +113,34 @@ Header read_header(File& file) {
   return header;
 }
 
+[[noreturn]] void throw_too_large(const File& file) {
+  throw Fault(c10::str("it takes ", (file.size() >> 20) + 1,
+                       " MiB, which is more memory than this process can get; use a machine with "
+                       "more, or raise the process's limit"),
+              /*proves=*/false);
+}
+
+at::Tensor allocate(const TensorEntry& entry, const File& file) {
+  try {
+    return at::empty(entry.shape, scalar_type_of(entry));
+  } catch (const c10::Error&) {
+    throw_too_large(file);
+  }
+}
+
 }  // namespace
 
 StateDict read_tensors(File& file) {
   Header header = read_header(file);
+  // Linux grants each tensor that fits by itself, and kills the process once they are filled.
+  if (struct sysinfo machine{};
+      ::sysinfo(&machine) == 0 &&
+      file.size() / machine.mem_unit > machine.totalram + machine.totalswap) {
+    throw_too_large(file);
+  }
   StateDict state{.values = std::move(header.values)};
   for (const TensorEntry& entry : header.tensors) {
-    at::Tensor tensor = at::empty(entry.shape, scalar_type_of(entry));
+    at::Tensor tensor = allocate(entry, file);
     auto* bytes = static_cast<uint8_t*>(tensor.mutable_data_ptr());
     file.read(bytes, tensor.nbytes());
     if (tensor.scalar_type() == at::kBool &&
