@@ -2,7 +2,7 @@
 lockstep_add_module(reference_models
   src/features.cpp src/flow_steps.cpp src/flowavenet.cpp src/flowavenet_layers.cpp
   src/fused/launch.cpp src/gated_network.cpp src/joined_weights.cpp src/layers.cpp
-  src/matrix_product.cpp src/vocoder.cpp src/waveglow.cpp)
+  src/matrix_product.cpp src/mel_scale.cpp src/vocoder.cpp src/waveglow.cpp src/whitening.cpp)
 target_link_libraries(lockstep_reference_models PUBLIC lockstep::kernels PRIVATE lockstep::openmp)
 
 lockstep_add_targets(lockstep_reference_models src/fused -fno-fast-math -ffp-contract=fast

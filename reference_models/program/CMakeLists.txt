@@ -7,13 +7,13 @@ endforeach()
 # Everything but main(), so that the tests can call it.
 add_library(lockstep_vocoder_program STATIC
   arguments.cpp checks.cpp config_file.cpp saved_model.cpp settings.cpp
-  synthesis.cpp text.cpp verify.cpp weights.cpp
+  synthesis.cpp synthesis_jobs.cpp text.cpp verify.cpp weights.cpp
   data/audio_file.cpp data/clip_list.cpp data/corpus.cpp data/file_list.cpp
-  data/generated_speech.cpp data/mel_source.cpp data/npy.cpp
+  data/generated_speech.cpp data/mel_source.cpp data/mel_statistics.cpp data/npy.cpp
   output/chart.cpp output/console.cpp output/page.cpp output/tensorboard.cpp
   training/batches.cpp training/compare.cpp training/compare_report.cpp training/evaluation.cpp
   training/replica.cpp training/run_folder.cpp training/run_log.cpp training/run_report.cpp
-  training/step_lines.cpp training/stock.cpp training/train.cpp)
+  training/starting_weights.cpp training/step_lines.cpp training/stock.cpp training/train.cpp)
 target_include_directories(lockstep_vocoder_program PUBLIC .)
 target_include_directories(lockstep_vocoder_program
   SYSTEM PUBLIC "${LOCKSTEP_sndfile_INCLUDE_DIR}" "${LOCKSTEP_soxr_INCLUDE_DIR}")

@@ -38,9 +38,19 @@ OptionValues parse_config(const std::string& text, const std::string& source) {
   OptionValues values;
   for (const auto& [key, value] : config.items()) {
     const std::string name = option_name(key);
-    if (std::ranges::count(known, name, &OptionInfo::name) == 0) {
+    const auto option = std::ranges::find(known, name, &OptionInfo::name);
+    if (option == known.end()) {
       throw UsageError(c10::str(source, " has the unknown setting '", key,
                                 "'; lockstep-vocoder train --help lists them"));
+    }
+    // JSON has no string for a path that is not UTF-8, so to_config() lists its bytes.
+    if (option->value == "PATH" && value.is_array() && !value.empty() &&
+        std::ranges::all_of(value, [](const auto& byte) {
+          return byte.is_number_unsigned() && byte > 0 && byte < 256;
+        })) {
+      const auto bytes = value.get<std::vector<uint8_t>>();
+      values[name].assign(bytes.begin(), bytes.end());
+      continue;
     }
     if (value.is_null() || value.is_structured()) {
       throw UsageError(c10::str(source, ": '", key, "' needs a number, a string, true or false"));
@@ -52,8 +62,10 @@ OptionValues parse_config(const std::string& text, const std::string& source) {
 
 OptionValues read_config(const fs::path& file) {
   OptionValues values = parse_config(read_text(file, "config file", 1 << 20), file);
-  if (const auto data = values.find("data"); data != values.end() && !data->second.empty()) {
-    data->second = file.parent_path() / data->second;
+  for (const char* name : {"data", "init-from"}) {
+    if (const auto path = values.find(name); path != values.end() && !path->second.empty()) {
+      path->second = file.parent_path() / path->second;
+    }
   }
   return values;
 }

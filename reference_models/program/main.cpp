@@ -5,7 +5,7 @@
 
 #include "config_file.h"
 #include "saved_model.h"
-#include "synthesis.h"
+#include "synthesis_jobs.h"
 #include "training/batches.h"
 #include "training/compare.h"
 #include "training/train.h"
@@ -50,7 +50,7 @@ ModelChoice take_model(Arguments& arguments) {
           take_flag(arguments, "average")};
 }
 
-/// Refuses an output that cannot be written or would replace an input, before the work is done.
+/// Refuses an output that is no file or would replace an input, before the work is done.
 fs::path take_output(Arguments& arguments, const std::vector<fs::path>& inputs) {
   const fs::path out = *arguments.take("out");
   std::error_code error;
@@ -62,7 +62,6 @@ fs::path take_output(Arguments& arguments, const std::vector<fs::path>& inputs) 
       throw UsageError("--out would replace the input " + input.string() + "; give another name");
     }
   }
-  prepare_folder(fs::absolute(out).parent_path());
   return out;
 }
 
@@ -169,35 +168,36 @@ int synthesize_command(Arguments& arguments, Console& console) {
   if (const auto frames = arguments.take("chunk-frames")) {
     options.chunk_frames = parse_integer("chunk-frames", *frames, 1, 1 << 20);
   }
-  const auto [model, source] = load_model(choice, console);
-  const auto& shape = model->config();
+  const SavedModel saved = load_model(choice, console);
+  const auto& shape = saved.model->config();
   const auto temperature = arguments.take("temperature");
-  options.temperature = temperature ? parse_real("temperature", *temperature, 0, 10)
-                                    : default_temperature(shape.architecture);
-  const auto mel = open_mel(input, shape);
-  const fs::path out = take_output(arguments, {input, source});
-  model->to(c10::Device(device));
-  console.say(to_string(shape.architecture) + " from " + source.string());
-
-  const Stopwatch watch;
-  synthesize_wav(*model, *mel, out, options);
-  const double taken = watch.seconds();
-  const double length = static_cast<double>(mel->extent().samples) / reference_models::kSampleRate;
-  console.say(c10::str("wrote ", out.string(), ": ", fixed(length, 2), " s of audio in ",
-                       fixed(taken, 2), " s, real-time factor ", significant(taken / length)));
-  if (mel->extent().samples > reference_models::kWindow / 2) {
-    console.say("mel distance " + fixed(mel_distance(*open_mel(input, shape), out, shape), 2) +
-                " dB");
-  }
+  options.temperature =
+      temperature ? parse_real("temperature", *temperature, 0, 10) : default_temperature(shape);
+  std::error_code error;
+  const auto jobs =
+      fs::is_directory(input, error)
+          ? folder_jobs(input, *arguments.take("out"), console)
+          : std::vector<SynthesisJob>{{input, take_output(arguments, {input, saved.source})}};
+  saved.model->to(c10::Device(device));
+  console.say(to_string(shape.architecture) + " from " + saved.source.string());
+  run_jobs(saved, jobs, options, console);
   return kSuccess;
 }
 
 int export_command(Arguments& arguments, Console& console) {
-  const auto [model, source] = load_model(take_model(arguments), console);
-  const fs::path out = take_output(arguments, {source, source / "model.safetensors"});
-  export_model(*model, out);
-  console.say(c10::str("wrote ", out.string(), ": ", to_string(model->config().architecture),
-                       " from ", source.string()));
+  const SavedModel saved = load_model(take_model(arguments), console);
+  const auto& shape = saved.model->config();
+  const fs::path out = take_output(arguments, {saved.source, saved.source / "model.safetensors"});
+  prepare_folder(fs::absolute(out).parent_path());
+  export_model(saved, out);
+  console.say(c10::str("wrote ", out.string(), ": ", to_string(shape.architecture), " from ",
+                       saved.source.string()));
+  if (shape.prior != reference_models::Prior::standard || shape.pre_emphasis != 0 ||
+      shape.upsampling == reference_models::Upsampling::fixed) {
+    console.warn(
+        "the authors' code cannot run these weights: it has no --prior, --pre-emphasis or fixed "
+        "upsampler");
+  }
   return kSuccess;
 }
 

@@ -1,20 +1,25 @@
 #include "saved_model.h"
 
+#include <lockstep/core/detail/prefixes.h>
+#include <lockstep/plugin/detail/checkpoint_files.h>
 #include <lockstep/plugin/safetensors.h>
 #include <lockstep/plugin/saved.h>
 
+#include <fstream>
+
+#include "settings.h"
 #include "training/run_folder.h"
 #include "weights.h"
 
 namespace lockstep::vocoder {
 namespace {
 
-SavedModel build_model(const Tensors& named, const fs::path& source) {
+SavedModel build_model(const Tensors& named, const OptionValues& notes, const fs::path& source) {
   try {
     const Tensors weights = with_plain_names(named);
-    auto model = reference_models::make_vocoder(infer_model(weights));
+    auto model = reference_models::make_vocoder(with_unseen_options(infer_model(weights), notes));
     assign_weights(*model, weights);
-    return {model, source};
+    return {model, source, MelStatistics::from(notes)};
   } catch (const UsageError& error) {
     throw UsageError("cannot use " + source.string() + ": " + error.what());
   }
@@ -37,12 +42,16 @@ std::vector<fs::path> candidate_checkpoints(const ModelChoice& choice) {
 }
 
 SavedModel load_checkpoint(const fs::path& checkpoint, bool average) {
-  const StateDict state =
-      average ? read_saved_state(checkpoint, kAverageState) : read_saved_weights(checkpoint);
+  // Read once, since a large checkpoint takes seconds.
+  const StateDict all = detail::read_checkpoint(checkpoint).state;
+  const auto state_named = [&](const char* name) {
+    return detail::with_prefix(all, c10::str("state/", name, "/"));
+  };
+  const StateDict state = average ? state_named(kAverageState) : detail::with_prefix(all, "model/");
   if (average && state.tensors.empty()) {
     throw UsageError(checkpoint.string() + " has no averaged weights; train with --average-decay");
   }
-  return build_model(state.tensors, checkpoint);
+  return build_model(state.tensors, state_named(kRunState).values, checkpoint);
 }
 
 SavedModel load_from_folder(const ModelChoice& choice, Console& console) {
@@ -57,13 +66,50 @@ SavedModel load_from_folder(const ModelChoice& choice, Console& console) {
   return load_checkpoint(checkpoints.back(), choice.average);
 }
 
+/// torch.save writes a ZIP archive; before PyTorch 1.6 it wrote a pickle that starts with a magic
+/// number.
+bool is_pytorch_file(const fs::path& file) {
+  std::string magic(4, '\0');
+  if (fs::is_regular_file(file)) std::ifstream(file, std::ios::binary).read(magic.data(), 4);
+  return magic == "PK\3\4" || (magic[0] == '\x80' && magic.ends_with("\x8a\x0a"));
+}
+
+constexpr const char* kConversion =
+    R"( was written by torch.save, and only PyTorch can read it. Convert it to safetensors with the following, its name in place of FILE:
+
+python - FILE weights.safetensors <<'END'
+import sys, torch, safetensors.torch
+saved = torch.load(sys.argv[1], map_location="cpu")
+weights = saved.get("state_dict", saved)
+safetensors.torch.save_file({k: v.contiguous() for k, v in weights.items()}, sys.argv[2])
+END
+
+docs/vocoder.md covers a whole pickled model, as WaveGlow's authors save, and other features than theirs)";
+
+SavedModel load_file(const fs::path& file) {
+  try {
+    const StateDict state = read_safetensors(file);
+    return build_model(state.tensors, state.values, file);
+  } catch (const CheckpointError&) {
+    if (is_pytorch_file(file)) throw UsageError(file.string() + kConversion);
+    throw;
+  }
+}
+
 }  // namespace
+
+OptionValues model_notes(const reference_models::ModelConfig& shape,
+                         const std::optional<MelStatistics>& statistics) {
+  OptionValues notes = unseen_options(shape);
+  if (statistics) notes.merge(statistics->stored());
+  return notes;
+}
 
 SavedModel load_model(const ModelChoice& choice, Console& console) {
   std::error_code error;
   const auto status = fs::status(choice.path, error);
   if (error) {
-    throw UsageError("cannot read --checkpoint " + choice.path.string() + ": " + error.message());
+    throw UsageError("cannot read the weights " + choice.path.string() + ": " + error.message());
   }
   try {
     if (fs::is_directory(status)) return load_from_folder(choice, console);
@@ -71,15 +117,16 @@ SavedModel load_model(const ModelChoice& choice, Console& console) {
       throw UsageError("--best and --average need a run, and " + choice.path.string() +
                        " is a file");
     }
-    return build_model(read_safetensors(choice.path).tensors, choice.path);
+    return load_file(choice.path);
   } catch (const CheckpointError& unreadable) {
     throw UsageError(unreadable.what());
   }
 }
 
-void export_model(const reference_models::Vocoder& model, const fs::path& file) {
-  StateDict state{.values = {{"format", "pt"}}};
-  for (const auto& parameter : model.named_parameters()) {
+void export_model(const SavedModel& saved, const fs::path& file) {
+  StateDict state{.values = model_notes(saved.model->config(), saved.statistics)};
+  state.values["format"] = "pt";
+  for (const auto& parameter : saved.model->named_parameters()) {
     state.tensors[parameter.key()] = parameter->detach();
   }
   write_safetensors(file, state);

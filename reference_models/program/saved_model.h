@@ -2,13 +2,15 @@
 
 #include <lockstep/reference_models/vocoder.h>
 
+#include "data/mel_statistics.h"
 #include "output/console.h"
 #include "text.h"
 
 namespace lockstep::vocoder {
 
-/// The name under which checkpoints hold the weight average.
+/// The names under which checkpoints hold the weight average, and the values of `model_notes`.
 inline constexpr const char* kAverageState = "weight_average";
+inline constexpr const char* kRunState = "run";
 
 struct ModelChoice {
   /// A run's folder, one checkpoint, or a safetensors file.
@@ -21,14 +23,20 @@ struct SavedModel {
   std::shared_ptr<reference_models::Vocoder> model;
   /// The checkpoint or file that it came from.
   fs::path source;
+  /// Of the mels that it was trained on.
+  std::optional<MelStatistics> statistics;
 };
 
-/// Loads a model in fp32 on the CPU, taking its shape from its weights. Warns of a damaged
+/// What is stored with weights, since they do not show it.
+OptionValues model_notes(const reference_models::ModelConfig& shape,
+                         const std::optional<MelStatistics>& statistics);
+
+/// Loads a model in fp32 on the CPU, from its weights and their notes. Warns of a damaged
 /// checkpoint and takes the one before. Throws UsageError.
 SavedModel load_model(const ModelChoice& choice, Console& console);
 
-/// Writes the parameters under the authors' names, and nothing else, so that a strict
+/// Writes the parameters under the authors' names, and no other tensor, so that a strict
 /// `load_state_dict` accepts them.
-void export_model(const reference_models::Vocoder& model, const fs::path& file);
+void export_model(const SavedModel& saved, const fs::path& file);
 
 }  // namespace lockstep::vocoder

@@ -12,6 +12,9 @@ namespace lockstep::vocoder {
 namespace {
 
 using reference_models::Architecture;
+using reference_models::ModelConfig;
+using reference_models::Prior;
+using reference_models::Upsampling;
 using SettingsJson = nlohmann::ordered_json;
 
 constexpr int64_t kManySteps = 1'000'000'000;
@@ -69,6 +72,30 @@ struct ChoiceField {
   std::string placeholder() const { return c10::Join("|", choices); }
 };
 
+template <typename Enum>
+struct EnumField {
+  Enum* value;
+  /// In the order of the enumerators.
+  std::vector<std::string> choices;
+
+  void parse(const std::string& name, const std::string& text) const {
+    std::string choice;
+    ChoiceField{&choice, choices}.parse(name, text);
+    *value = static_cast<Enum>(std::ranges::find(choices, choice) - choices.begin());
+  }
+  std::string placeholder() const { return c10::Join("|", choices); }
+};
+
+template <typename Field>
+SettingsJson value_of(const Field& field) {
+  return *field.value;
+}
+
+template <typename Enum>
+SettingsJson value_of(const EnumField<Enum>& field) {
+  return field.choices[static_cast<size_t>(*field.value)];
+}
+
 enum SettingTrait : uint8_t {
   /// May change when a run is resumed.
   kFree = 1,
@@ -79,17 +106,22 @@ enum SettingTrait : uint8_t {
   kWaveGlow = 16,
   /// Ranks may differ in it.
   kOwn = 32,
+  /// A part of the model that the shapes of its weights show, and one that they do not.
+  kShape = 64,
+  kUnseen = 128,
 };
 
 struct Setting {
   const char* group;
   const char* name;
-  std::variant<IntegerField, RealField, FlagField, PathField, ChoiceField> field;
+  std::variant<IntegerField, RealField, FlagField, PathField, ChoiceField, EnumField<Upsampling>,
+               EnumField<Prior>>
+      field;
   const char* help;
   int traits = 0;
 
   SettingsJson value() const {
-    return std::visit([](const auto& typed) { return SettingsJson(*typed.value); }, field);
+    return std::visit([](const auto& typed) { return value_of(typed); }, field);
   }
   void parse(const OptionValues& given) const {
     if (!given.contains(name)) return;
@@ -105,6 +137,7 @@ std::vector<Setting> setting_table(Settings& s) {
   // ModelConfig::check has the real limits.
   const auto size = [](int64_t& value) { return IntegerField{&value, 0, kManySteps}; };
   const auto period = size;
+  auto& audio = s.shape.audio;
   // clang-format off
   return {
       {"Data", "data", PathField{&s.data},
@@ -112,25 +145,45 @@ std::vector<Setting> setting_table(Settings& s) {
       {"Data", "held-out", IntegerField{&s.held_out, -1, 100'000},
        "Clips kept for validation; -1 is one in 16, at most 64"},
       {"Data", "frames", IntegerField{&s.frames, 1, 8192},
-       "Frames of 256 samples in an example", kPreset},
+       "Frames in an example, each of --hop samples", kPreset},
       {"Data", "workers", IntegerField{&s.workers, 0, 256},
        "Loader threads on each rank", kFree | kTrainOnly | kOwn},
 
-      {"Model", "model", ChoiceField{&s.model, {"flowavenet", "waveglow"}}, "The vocoder"},
+      {"Audio", "sample-rate", size(audio.sample_rate),
+       "The model's rate in Hz; other recordings are resampled", kUnseen},
+      {"Audio", "fft-size", size(audio.fft_size), "Points of the FFT", kUnseen},
+      {"Audio", "window", size(audio.window), "Samples in its window; 0 for as many", kUnseen},
+      {"Audio", "hop", size(audio.hop), "Samples from one frame to the next", kUnseen},
+      {"Audio", "fmin", RealField{&audio.fmin, 0, 1e6},
+       "Lower edge of the mel bands in Hz", kUnseen | kPreset},
+      {"Audio", "fmax", RealField{&audio.fmax, 0, 1e6}, "Their upper edge", kUnseen | kPreset},
+
+      {"Model", "model", ChoiceField{&s.model, {"flowavenet", "waveglow"}}, "The vocoder", kShape},
       {"Model", "preset", ChoiceField{&s.preset, {"tiny", "small", "paper"}}, "Its size"},
-      {"Model", "mels", size(s.shape.mels), "Mel bands"},
-      {"Model", "flows", size(s.shape.flows), "Flows in a block; for WaveGlow, in all", kPreset},
-      {"Model", "layers", size(s.shape.layers), "Gated layers in a flow", kPreset},
-      {"Model", "width", size(s.shape.width), "Channels of those layers", kPreset},
-      {"Model", "blocks", size(s.shape.blocks), "FloWaveNet: blocks", kPreset | kFloWaveNet},
+      {"Model", "mels", size(s.shape.mels), "Mel bands", kShape},
+      {"Model", "flows", size(s.shape.flows), "Flows in a block; for WaveGlow, in all",
+       kShape | kPreset},
+      {"Model", "layers", size(s.shape.layers), "Gated layers in a flow", kShape | kPreset},
+      {"Model", "width", size(s.shape.width), "Channels of those layers", kShape | kPreset},
+      {"Model", "blocks", size(s.shape.blocks), "FloWaveNet: blocks",
+       kShape | kPreset | kFloWaveNet},
       {"Model", "split-every", size(s.shape.split_every),
-       "FloWaveNet: blocks between splits", kPreset | kFloWaveNet},
-      {"Model", "group", size(s.shape.group), "WaveGlow: samples in a group", kWaveGlow},
+       "FloWaveNet: blocks between splits", kShape | kPreset | kFloWaveNet},
+      {"Model", "group", size(s.shape.group), "WaveGlow: samples in a group", kShape | kWaveGlow},
       {"Model", "early-every", size(s.shape.early_every),
-       "WaveGlow: flows between early outputs", kWaveGlow},
+       "WaveGlow: flows between early outputs", kShape | kWaveGlow},
       {"Model", "early-size", size(s.shape.early_size),
-       "WaveGlow: channels in an early output", kWaveGlow},
-      {"Model", "kernel", size(s.shape.kernel), "WaveGlow: taps of a layer", kWaveGlow},
+       "WaveGlow: channels in an early output", kShape | kWaveGlow},
+      {"Model", "kernel", size(s.shape.kernel), "WaveGlow: taps of a layer", kShape | kWaveGlow},
+      {"Model", "upsampler",
+       EnumField<Upsampling>{&s.shape.upsampling, {"random", "repeat", "fixed"}},
+       "How it starts; WaveGlow's may be a fixed interpolation", kShape},
+      {"Model", "prior", EnumField<Prior>{&s.shape.prior, {"standard", "energy", "spectrum"}},
+       "What the noise takes from the mel before any training", kUnseen},
+      {"Model", "pre-emphasis", RealField{&s.shape.pre_emphasis, 0, 0.99},
+       "Model each sample less this much of the one before", kUnseen},
+      {"Model", "init-from", PathField{&s.init_from},
+       "Start from the weights of a run, a checkpoint or a safetensors file", kTrainOnly | kOwn},
 
       {"Training", "steps", period(s.steps), "The step to stop at", kFree},
       {"Training", "batch-size", IntegerField{&s.batch_size, 1, 65536},
@@ -183,10 +236,9 @@ std::vector<Setting> setting_table(Settings& s) {
 /// The `paper` presets train as the authors do.
 void apply_preset(Settings& s) {
   const bool waveglow = s.model == "waveglow";
-  s.shape = reference_models::ModelConfig::preset(
-      waveglow ? Architecture::WaveGlow : Architecture::FloWaveNet, s.preset);
+  s.shape =
+      ModelConfig::preset(waveglow ? Architecture::WaveGlow : Architecture::FloWaveNet, s.preset);
   s.frames = s.preset == "tiny" ? 8 : s.preset == "small" ? 16 : 62;
-  s.temperature = default_temperature(s.shape.architecture);
   if (waveglow) s.lr_decay_every = 0;
   if (waveglow && s.preset == "paper") {
     s.lr = 1e-4;
@@ -209,6 +261,18 @@ void check_compact_state(const Settings& s) {
 
 std::string option_text(const SettingsJson& value) {
   return value.is_string() ? value.get<std::string>() : value.dump();
+}
+
+OptionValues options_with(int traits, const ModelConfig& shape) {
+  Settings settings{.model = to_string(shape.architecture), .shape = shape};
+  settings.shape.audio = shape.resolved_audio();
+  OptionValues values;
+  for (const Setting& setting : setting_table(settings)) {
+    if ((setting.traits & traits) != 0 && setting.applies_to(shape.architecture)) {
+      values[setting.name] = option_text(setting.value());
+    }
+  }
+  return values;
 }
 
 }  // namespace
@@ -245,9 +309,14 @@ Settings resolve_settings(const OptionValues& given) {
     }
   }
   settings.shape.check();
-  if (settings.frames % settings.shape.frame_multiple() != 0) {
-    throw UsageError(c10::str("--frames is ", settings.frames, "; this model needs a multiple of ",
-                              settings.shape.frame_multiple()));
+  settings.shape.audio = settings.shape.resolved_audio();
+  if (!given.contains("temperature")) settings.temperature = default_temperature(settings.shape);
+  const int64_t multiple = settings.shape.frame_multiple();
+  if (!given.contains("frames"))
+    settings.frames += (multiple - settings.frames % multiple) % multiple;
+  if (settings.frames % multiple != 0) {
+    throw UsageError(
+        c10::str("--frames is ", settings.frames, "; this model needs a multiple of ", multiple));
   }
   check_compact_state(settings);
   return settings;
@@ -258,6 +327,7 @@ Settings resume_settings(const OptionValues& stored, const OptionValues& given) 
   for (const Setting& setting : setting_table(settings)) {
     const auto before = setting.value();
     setting.parse(given);
+    settings.shape.audio = settings.shape.resolved_audio();
     if ((setting.traits & kFree) == 0 && setting.value() != before) {
       throw UsageError(c10::str("--", setting.name, " is ", option_text(setting.value()),
                                 ", but the run was started with ", option_text(before),
@@ -277,13 +347,33 @@ std::vector<std::string> shared_options(Settings settings) {
   return options;
 }
 
+OptionValues model_options(const ModelConfig& shape) {
+  return options_with(kShape | kUnseen, shape);
+}
+
+OptionValues unseen_options(const ModelConfig& shape) {
+  return options_with(kUnseen, shape);
+}
+
+ModelConfig with_unseen_options(const ModelConfig& shape, const OptionValues& stored) {
+  Settings settings{.shape = shape};
+  for (const Setting& setting : setting_table(settings)) {
+    if ((setting.traits & kUnseen) != 0) setting.parse(stored);
+  }
+  return settings.shape;
+}
+
 std::string to_config(const Settings& settings) {
   Settings copy = settings;
   SettingsJson config;
   for (const Setting& setting : setting_table(copy)) {
-    if (setting.applies_to(settings.shape.architecture)) config[setting.name] = setting.value();
+    if (!setting.applies_to(settings.shape.architecture)) continue;
+    const std::string text = option_text(setting.value());
+    config[setting.name] = valid_utf8(text) == text
+                               ? setting.value()
+                               : SettingsJson(std::vector<uint8_t>(text.begin(), text.end()));
   }
-  return config.dump(2, ' ', false, SettingsJson::error_handler_t::replace) + "\n";
+  return config.dump(2) + "\n";
 }
 
 }  // namespace lockstep::vocoder

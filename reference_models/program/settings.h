@@ -21,6 +21,7 @@ struct Settings {
   std::string model = "flowavenet";
   std::string preset = "tiny";
   reference_models::ModelConfig shape{};
+  std::string init_from{};
 
   int64_t steps = 1000;
   int64_t batch_size = 8;
@@ -59,6 +60,15 @@ Settings resume_settings(const OptionValues& stored, const OptionValues& given);
 
 /// Those that all ranks must share, each as "--seed 3".
 std::vector<std::string> shared_options(Settings settings);
+
+/// The options that describe `shape` whole. Those that weights do not show, such as the sample
+/// rate, are `unseen_options`, and are stored beside them.
+OptionValues model_options(const reference_models::ModelConfig& shape);
+OptionValues unseen_options(const reference_models::ModelConfig& shape);
+
+/// `shape` with those of the latter that `stored` has. Throws UsageError.
+reference_models::ModelConfig with_unseen_options(const reference_models::ModelConfig& shape,
+                                                  const OptionValues& stored);
 
 /// A config file with every setting.
 std::string to_config(const Settings& settings);

@@ -13,8 +13,8 @@ struct SynthesisOptions {
   int64_t chunk_frames = 256;
 };
 
-/// What the model's authors use.
-double default_temperature(reference_models::Architecture architecture);
+/// What the model's authors use. A prior has the right loudness at 1.
+double default_temperature(const reference_models::ModelConfig& model);
 
 /// Streams the sound of `mel` to a WAV file. Throws Error if the model's output is not finite.
 void synthesize_wav(reference_models::Vocoder& model, MelSource& mel, const fs::path& out,

@@ -9,6 +9,7 @@
 #include <cstring>
 #include <fstream>
 #include <iomanip>
+#include <nlohmann/json.hpp>
 #include <optional>
 #include <sstream>
 
@@ -88,6 +89,12 @@ bool prepare_folder(const fs::path& folder) {
   return created;
 }
 
+bool is_within(const fs::path& path, const fs::path& folder) {
+  std::error_code error;
+  const fs::path relative = fs::relative(fs::absolute(path), fs::absolute(folder), error);
+  return !relative.empty() && *relative.begin() != "..";
+}
+
 std::string_view trim(std::string_view text) {
   for (size_t before = 0; before != text.size();) {
     before = text.size();
@@ -103,6 +110,11 @@ std::string lowercase(std::string_view text) {
   std::string lower(text);
   std::ranges::transform(lower, lower.begin(), [](unsigned char c) { return std::tolower(c); });
   return lower;
+}
+
+std::string valid_utf8(std::string_view bytes) {
+  using nlohmann::json;
+  return json::parse(json(bytes).dump(-1, ' ', false, json::error_handler_t::replace));
 }
 
 std::string fixed(double value, int decimals) {

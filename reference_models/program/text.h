@@ -20,9 +20,14 @@ void write_file(const fs::path& path, std::string_view bytes);
 /// cannot be written in.
 bool prepare_folder(const fs::path& folder);
 
+/// Whether `path` is `folder` or lies below it, once links are followed. Neither need exist.
+bool is_within(const fs::path& path, const fs::path& folder);
+
 /// Without surrounding white space, no-break spaces included.
 std::string_view trim(std::string_view text);
 std::string lowercase(std::string_view text);
+/// With U+FFFD for each byte that is not UTF-8, as a file's name may have.
+std::string valid_utf8(std::string_view bytes);
 
 std::string fixed(double value, int decimals);
 std::string significant(double value, int digits = 3);

@@ -56,13 +56,18 @@ ModelConfig infer_flowavenet(const WeightShapes& shapes) {
 
 ModelConfig infer_waveglow(const WeightShapes& shapes) {
   ModelConfig config{.architecture = Architecture::WaveGlow,
-                     .mels = shapes.size("upsample", 0),
+                     .mels = shapes.size("WN.0.cond_layer", 1),
                      .flows = shapes.count("WN"),
                      .layers = shapes.count("WN.0.in_layers"),
                      .width = shapes.size("WN.0.start", 0),
                      .group = shapes.size("convinv.0.conv", 0),
                      .early_every = shapes.count("WN"),
                      .kernel = shapes.size("WN.0.in_layers.0", 2)};
+  if (shapes.has("upsample.")) {
+    config.mels = shapes.size("upsample", 0);
+  } else {
+    config.upsampling = reference_models::Upsampling::fixed;
+  }
   for (int64_t k = 1; k < config.flows; ++k) {
     if (const auto left = config.group - shapes.size(c10::str("convinv.", k, ".conv"), 0)) {
       config.early_every = k;
@@ -118,9 +123,11 @@ void assign_weights(reference_models::Vocoder& model, Tensors weights) {
     const auto given = weights.extract(name);
     if (!given) throw UsageError("the weight " + name + " is missing");
     if (given.mapped().sizes() != parameter->sizes() || !given.mapped().is_floating_point()) {
-      throw UsageError(c10::str("the weight ", name, " is ", given.mapped().scalar_type(), " ",
-                                given.mapped().sizes(), ", and the model needs floats of shape ",
-                                parameter->sizes()));
+      throw UsageError(c10::str(
+          "the weight ", name, " is ", given.mapped().scalar_type(), " ", given.mapped().sizes(),
+          ", and the model needs floats of shape ", parameter->sizes(),
+          name.starts_with("upsample") ? c10::str(" for a hop of ", model.config().audio.hop)
+                                       : ""));
     }
     if (!parameter->copy_(given.mapped()).isfinite().all().item<bool>()) {
       throw UsageError("the weight " + name + " holds NaN or infinity");

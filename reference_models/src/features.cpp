@@ -5,57 +5,26 @@
 #include <cmath>
 #include <numbers>
 
+#include "mel_scale.h"
+
 namespace lockstep::reference_models {
-namespace {
-
-// Slaney's scale: linear below 1 kHz, logarithmic above.
-constexpr double kHertzPerMel = 200.0 / 3;
-constexpr double kBreakHertz = 1000;
-constexpr double kBreakMel = kBreakHertz / kHertzPerMel;
-double log_step() {
-  return std::log(6.4) / 27;
-}
-
-double to_mel(double hertz) {
-  return hertz < kBreakHertz ? hertz / kHertzPerMel
-                             : kBreakMel + std::log(hertz / kBreakHertz) / log_step();
-}
-
-double to_hertz(double mel) {
-  return mel < kBreakMel ? mel * kHertzPerMel
-                         : kBreakHertz * std::exp((mel - kBreakMel) * log_step());
-}
-
-/// Triangles of unit area, as [mels, bins].
-at::Tensor mel_filters(int64_t mels, double low, double high) {
-  const auto edge = [&](int64_t n) {
-    const double fraction = static_cast<double>(n) / static_cast<double>(mels + 1);
-    return to_hertz(std::lerp(to_mel(low), to_mel(high), fraction));
-  };
-  const auto hertz = at::linspace(0, kSampleRate / 2.0, kWindow / 2 + 1, at::kDouble);
-  std::vector<at::Tensor> rows;
-  for (int64_t n = 0; n < mels; ++n) {
-    const auto rise = (hertz - edge(n)) / (edge(n + 1) - edge(n));
-    const auto fall = (edge(n + 2) - hertz) / (edge(n + 2) - edge(n + 1));
-    rows.push_back(at::minimum(rise, fall).clamp_min(0) * (2 / (edge(n + 2) - edge(n))));
-  }
-  return at::stack(rows).to(at::kFloat);
-}
-
-}  // namespace
 
 MelFeatures::MelFeatures(const ModelConfig& config)
-    : architecture_(config.architecture),
-      window_(at::hann_window(kWindow, /*periodic=*/true, at::kDouble).to(at::kFloat)),
-      filters_(architecture_ == Architecture::FloWaveNet ? mel_filters(config.mels, 125, 7600)
-                                                         : mel_filters(config.mels, 0, 8000)) {}
+    : architecture_(config.architecture), audio_(config.resolved_audio()) {
+  const int64_t margin = audio_.fft_size - audio_.window;
+  window_ = at::constant_pad_nd(at::hann_window(audio_.window, /*periodic=*/true, at::kDouble),
+                                {margin / 2, margin - margin / 2})
+                .to(at::kFloat);
+  filters_ = detail::mel_triangles(config, /*unit_area=*/true).to(at::kFloat);
+}
 
 double MelFeatures::gain(double peak) const {
   return architecture_ == Architecture::FloWaveNet && peak > 0 ? 0.999 / peak : 1;
 }
 
 int64_t MelFeatures::lead(int64_t samples) const {
-  return architecture_ == Architecture::FloWaveNet ? (frames_in(samples) * kHop - samples) / 2 : 0;
+  if (architecture_ != Architecture::FloWaveNet) return 0;
+  return (audio_.frames_in(samples) * audio_.hop - samples) / 2;
 }
 
 double MelFeatures::decibels_per_unit() const {
@@ -63,14 +32,15 @@ double MelFeatures::decibels_per_unit() const {
   return architecture_ == Architecture::FloWaveNet ? 50 : 20 / std::numbers::ln10;
 }
 
-at::Tensor MelFeatures::positions(int64_t samples, int64_t first, int64_t count) {
-  const int64_t begin = first * kHop - kWindow / 2;
-  const auto indices = at::arange(begin, begin + (count - 1) * kHop + kWindow, at::kLong).abs();
+at::Tensor AudioConfig::positions(int64_t samples, int64_t first, int64_t count) const {
+  const int64_t begin = first * hop - fft_size / 2;
+  const auto indices = at::arange(begin, begin + (count - 1) * hop + fft_size, at::kLong).abs();
   return at::minimum(indices, 2 * (samples - 1) - indices);
 }
 
 at::Tensor MelFeatures::analyze(const at::Tensor& stretch) const {
-  const auto spectrum = at::view_as_real(at::fft_rfft(stretch.unfold(0, kWindow, kHop) * window_));
+  const auto spectrum =
+      at::view_as_real(at::fft_rfft(stretch.unfold(0, audio_.fft_size, audio_.hop) * window_));
   const auto power = (spectrum.select(2, 0).square() + spectrum.select(2, 1).square()).t();
   if (architecture_ == Architecture::WaveGlow) {
     return at::mm(filters_, power.sqrt()).clamp_min(1e-5).log();
@@ -80,24 +50,24 @@ at::Tensor MelFeatures::analyze(const at::Tensor& stretch) const {
 }
 
 Example MelFeatures::operator()(const at::Tensor& clip) const {
-  return crop(clip, 0, frames_in(clip.numel()));
+  return crop(clip, 0, audio_.frames_in(clip.numel()));
 }
 
 Example MelFeatures::crop(const at::Tensor& clip, int64_t first, int64_t count) const {
   const int64_t samples = clip.numel();
-  if (clip.dim() != 1 || samples <= kWindow / 2 || first < 0 || count < 1 ||
-      first + count > frames_in(samples)) {
+  if (clip.dim() != 1 || samples <= audio_.fft_size / 2 || first < 0 || count < 1 ||
+      first + count > audio_.frames_in(samples)) {
     throw UsageError(c10::str("features: cannot take ", count, " frames from frame ", first,
                               " of audio ", clip.sizes(), "; give one channel of more than ",
-                              kWindow / 2, " samples that holds those frames"));
+                              audio_.fft_size / 2, " samples that holds those frames"));
   }
   const auto [lowest, highest] = at::aminmax(clip);
   const double scale = gain(std::max(-lowest.item<double>(), highest.item<double>()));
 
-  const int64_t start = first * kHop - lead(samples);
-  const auto audio = at::constant_pad_nd(clip, {-start, start + count * kHop - samples});
+  const int64_t start = first * audio_.hop - lead(samples);
+  const auto audio = at::constant_pad_nd(clip, {-start, start + count * audio_.hop - samples});
   return {.audio = audio * scale,
-          .mel = analyze(clip.index_select(0, positions(samples, first, count)) * scale)};
+          .mel = analyze(clip.index_select(0, audio_.positions(samples, first, count)) * scale)};
 }
 
 }  // namespace lockstep::reference_models

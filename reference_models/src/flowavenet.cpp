@@ -6,6 +6,7 @@
 #include <optional>
 
 #include "flowavenet_layers.h"
+#include "whitening.h"
 
 namespace lockstep::reference_models {
 namespace {
@@ -39,11 +40,21 @@ struct FlowBlock {
   std::optional<detail::GatedNetwork> prior{};
 };
 
+/// The smaller of the two closest even factors of a multiple of 4.
+int64_t first_stride(int64_t hop) {
+  int64_t stride = 2;
+  for (int64_t s = 4; s * s <= hop; s += 2) {
+    if (hop % (2 * s) == 0) stride = s;
+  }
+  return stride;
+}
+
 }  // namespace
 
 struct FloWaveNet::Layers {
   std::vector<FlowBlock> blocks;
   std::array<detail::Upsampler, 2> upsamplers;
+  detail::Whitening whitening;
 
   const at::Tensor& any_weight() const { return blocks[0].flows[0].coupling.any_weight(); }
 
@@ -78,9 +89,13 @@ FloWaveNet::FloWaveNet(const ModelConfig& config) : Vocoder(config) {
           detail::make_wavenet(block / "prior", channels, condition, config.width, kPriorLayers));
     }
   }
-  layers_ = std::make_unique<Layers>(Layers{
-      std::move(blocks),
-      {detail::Upsampler(root / "upsample_conv.0"), detail::Upsampler(root / "upsample_conv.2")}});
+  const int64_t stride = first_stride(config.audio.hop);
+  const bool repeat = config.upsampling == Upsampling::repeat;
+  layers_ = std::make_unique<Layers>(
+      Layers{std::move(blocks),
+             {detail::Upsampler(root / "upsample_conv.0", stride, repeat),
+              detail::Upsampler(root / "upsample_conv.2", config.audio.hop / stride, repeat)},
+             detail::Whitening(config)});
   initialized_ = register_buffer("actnorm_initialized", at::zeros({1}, at::kLong));
 }
 
@@ -95,6 +110,11 @@ FloWaveNet::Likelihood FloWaveNet::likelihood(const at::Tensor& audio, const at:
   auto x = audio.unsqueeze(0).to(precision.likelihood);
   // Terms of the log-determinant, and of the log density without its constant.
   std::vector<at::Tensor> logdets, densities;
+  if (layers_->whitening.active()) {
+    const auto white = layers_->whitening(x[0], mel);
+    x = white.signal.unsqueeze(0);
+    logdets.push_back(white.logdet);
+  }
   const auto score = [&](const at::Tensor& noise) {
     densities.push_back(noise.square().sum().view(1) * -0.5);
   };
@@ -180,7 +200,7 @@ at::Tensor FloWaveNet::invert(const at::Tensor& mel, const at::Tensor& noise,
     }
     x = detail::unfold_time(x, 2);
   }
-  return x.squeeze(0);
+  return layers_->whitening.active() ? layers_->whitening.invert(x[0], mel) : x.squeeze(0);
 }
 
 int64_t FloWaveNet::context_frames() const {
@@ -192,7 +212,9 @@ int64_t FloWaveNet::context_frames() const {
     samples += step * (config().flows << config().layers);
     if (block.prior) samples += step << kPriorLayers;
   }
-  return (samples + kHop - 1) / kHop + 1;  // upsampling reaches less than one frame
+  const int64_t hop = config().audio.hop;
+  // Upsampling reaches less than one frame.
+  return (samples + hop - 1) / hop + 1 + layers_->whitening.context_frames();
 }
 
 std::vector<std::string> FloWaveNet::fp32_parameters() const {

@@ -52,16 +52,26 @@ at::Tensor ActNorm::invert(const at::Tensor& y) const {
   return y / per_channel(scale_, y) - per_channel(loc_, y);
 }
 
+Upsampler::Upsampler(const Scope& scope, int64_t stride, bool repeat)
+    : conv_(normalized_conv(scope, {1, 1, 3, 2 * stride})) {
+  if (!repeat) return;
+  const at::NoGradGuard no_grad;
+  conv_.weight.zero_().select(2, 1).narrow(2, stride / 2, stride).fill_(1);
+  conv_.gain.fill_(std::sqrt(stride));
+  conv_.bias.zero_();
+}
+
 at::Tensor Upsampler::operator()(const at::Tensor& mel) const {
-  // Each frame's 16 outputs depend on the 3x3 patch around it. With the kernel padded to three
+  // Each frame's outputs depend on the 3x3 patch around it. With the kernel padded to three
   // strides, that is one matrix product; LibTorch's one-channel transposed convolution is far
   // slower. A transposed convolution meets its input back to front, hence the flip.
   const auto dtype = mel.scalar_type();
   const auto weight = at::_weight_norm(conv_.weight, conv_.gain, 0).to(dtype);
-  const auto kernel = at::constant_pad_nd(weight.view({3, 32}), {8, 8})
-                          .view({3, 3, 16})
+  const int64_t stride = weight.size(3) / 2;
+  const auto kernel = at::constant_pad_nd(weight.view({3, -1}), {stride / 2, stride / 2})
+                          .view({3, 3, stride})
                           .flip({0, 1})
-                          .reshape({9, 16});
+                          .reshape({9, stride});
   const auto padded = at::constant_pad_nd(mel, {1, 1, 0, 0, 1, 1});
   std::vector<at::Tensor> patches;
   for (int64_t band = 0; band < 3; ++band) {

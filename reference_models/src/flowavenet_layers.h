@@ -23,10 +23,12 @@ class ActNorm {
   at::Tensor loc_, scale_;
 };
 
-/// A transposed convolution (kernel 3x32, stride 1x16) and a leaky ReLU, over bands and time.
+/// A transposed convolution (kernel 3 by twice the stride in time) and a leaky ReLU, over bands
+/// and time.
 class Upsampler {
  public:
-  explicit Upsampler(const Scope& scope) : conv_(normalized_conv(scope, {1, 1, 3, 32})) {}
+  /// `stride` is even. With `repeat`, it starts by repeating each frame.
+  Upsampler(const Scope& scope, int64_t stride, bool repeat);
   at::Tensor operator()(const at::Tensor& mel) const;
 
  private:

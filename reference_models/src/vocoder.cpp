@@ -2,6 +2,7 @@
 #include <lockstep/reference_models/flowavenet.h>
 #include <lockstep/reference_models/waveglow.h>
 
+#include <algorithm>
 #include <numeric>
 
 namespace lockstep::reference_models {
@@ -10,6 +11,37 @@ namespace {
 void require_within(const char* name, int64_t value, int64_t low, int64_t high) {
   if (value < low || value > high) {
     throw UsageError(c10::str("model: ", name, " is ", value, "; give ", low, " to ", high));
+  }
+}
+
+void check_audio(const AudioConfig& audio) {
+  require_within("sample-rate", audio.sample_rate, 4000, 192000);
+  require_within("fft-size", audio.fft_size, 64, 16384);
+  if (audio.fft_size % 2 != 0) {
+    throw UsageError(c10::str("model: fft-size is ", audio.fft_size, "; give an even number"));
+  }
+  require_within("window", audio.window, 16, audio.fft_size);
+  require_within("hop", audio.hop, 16, audio.window);
+  const double highest = static_cast<double>(audio.sample_rate) / 2;
+  if (!(audio.fmin < audio.fmax && audio.fmax <= highest)) {
+    throw UsageError(c10::str("model: fmin is ", audio.fmin, " and fmax is ", audio.fmax,
+                              "; give fmin below fmax, and fmax at most ", highest,
+                              ", which is half the sample rate"));
+  }
+}
+
+void check_flowavenet(const ModelConfig& config) {
+  require_within("blocks", config.blocks, 1, 12);
+  require_within("split-every", config.split_every, 1, 1024);
+  if (const int64_t hop = config.audio.hop; hop % 4 != 0) {
+    throw UsageError(c10::str("model: hop is ", hop,
+                              ", and FloWaveNet upsamples by two even factors; give a multiple "
+                              "of 4, such as ",
+                              hop / 4 * 4, " or ", hop / 4 * 4 + 4,
+                              ", or use WaveGlow, which takes any hop"));
+  }
+  if (config.upsampling == Upsampling::fixed) {
+    throw UsageError("model: the fixed upsampler is WaveGlow's; choose random or repeat");
   }
 }
 
@@ -54,14 +86,32 @@ void ModelConfig::check() const {
   require_within("flows", flows, 1, 256);
   require_within("layers", layers, 1, 16);
   require_within("width", width, 1, 4096);
+  check_audio(resolved_audio());
+  if (!(pre_emphasis >= 0 && pre_emphasis <= 0.99)) {
+    throw UsageError(c10::str("model: pre-emphasis is ", pre_emphasis, "; give 0 to 0.99"));
+  }
+  if (pre_emphasis != 0 && prior == Prior::spectrum) {
+    throw UsageError("model: the spectrum prior does the work of pre-emphasis; set that to 0");
+  }
   if (architecture == Architecture::WaveGlow) return check_waveglow(*this);
-  require_within("blocks", blocks, 1, 12);
-  require_within("split-every", split_every, 1, 1024);
+  check_flowavenet(*this);
+}
+
+AudioConfig ModelConfig::resolved_audio() const {
+  const bool waveglow = architecture == Architecture::WaveGlow;
+  AudioConfig resolved = audio;
+  if (audio.window == 0) resolved.window = audio.fft_size;
+  if (audio.fmin < 0) resolved.fmin = waveglow ? 0 : 125;
+  if (audio.fmax < 0) {
+    resolved.fmax =
+        std::min(waveglow ? 8000.0 : 7600.0, static_cast<double>(audio.sample_rate) / 2);
+  }
+  return resolved;
 }
 
 int64_t ModelConfig::frame_multiple() const {
   const int64_t fold = architecture == Architecture::WaveGlow ? group : int64_t{1} << blocks;
-  return fold / std::gcd(fold, kHop);
+  return fold / std::gcd(fold, audio.hop);
 }
 
 Vocoder::Vocoder(const ModelConfig& config) : config_(config) {
@@ -70,11 +120,11 @@ Vocoder::Vocoder(const ModelConfig& config) : config_(config) {
 
 void Vocoder::check_input(const at::Tensor& signal, const at::Tensor& mel) const {
   if (signal.dim() != 2 || mel.dim() != 3 || signal.numel() == 0 || signal.size(0) != mel.size(0) ||
-      mel.size(1) != config_.mels || signal.size(1) != mel.size(2) * kHop ||
+      mel.size(1) != config_.mels || signal.size(1) != mel.size(2) * config_.audio.hop ||
       mel.size(2) % config_.frame_multiple() != 0) {
     throw UsageError(c10::str("model: got audio ", signal.sizes(), " and mel ", mel.sizes(),
-                              "; give [batch, frames * ", kHop, "] and [batch, ", config_.mels,
-                              ", frames], with the frames a multiple of ",
+                              "; give [batch, frames * ", config_.audio.hop, "] and [batch, ",
+                              config_.mels, ", frames], with the frames a multiple of ",
                               config_.frame_multiple()));
   }
 }

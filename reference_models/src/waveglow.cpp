@@ -2,6 +2,8 @@
 
 #include "flow_steps.h"
 #include "gated_network.h"
+#include "mel_scale.h"
+#include "whitening.h"
 
 namespace lockstep::reference_models {
 namespace {
@@ -25,8 +27,10 @@ detail::GatedNetwork make_coupling(const detail::Scope& scope, int64_t in,
   }
   parts.front = normalized_conv(scope / "start", {width, in, 1});
   parts.output = zero_conv(scope / "end", width, 2 * in);
-  parts.condition = {normalized_conv(scope / "cond_layer",
-                                     {2 * width * config.layers, config.mels * config.group, 1})};
+  const int64_t condition =
+      config.mels * (config.upsampling == Upsampling::fixed ? 1 : config.group);
+  parts.condition = {
+      normalized_conv(scope / "cond_layer", {2 * width * config.layers, condition, 1})};
   return detail::GatedNetwork(parts);
 }
 
@@ -53,12 +57,31 @@ at::Tensor mix_channels(const at::Tensor& matrix, const at::Tensor& x) {
 }  // namespace
 
 struct WaveGlow::Layers {
-  at::Tensor upsample_weight, upsample_bias;
-  std::vector<GlowFlow> flows;
+  detail::Whitening whitening;
+  at::Tensor upsample_weight{}, upsample_bias{};
+  std::vector<GlowFlow> flows{};
 
-  /// The transposed convolution as one matrix product: a frame's samples come from the last four
-  /// frames.
-  at::Tensor condition(const at::Tensor& mel, int64_t group, at::ScalarType dtype) const {
+  void add_upsampler(const detail::Scope& scope, const ModelConfig& config) {
+    const int64_t kernel = kUpsampleTaps * config.audio.hop;
+    auto weight = detail::default_init({config.mels, config.mels, kernel}, config.mels * kernel);
+    auto bias = detail::default_init({config.mels}, config.mels * kernel);
+    if (config.upsampling == Upsampling::repeat) {
+      weight.zero_().diagonal().slice(0, 0, config.audio.hop).fill_(1 / detail::kLogMelDeviation);
+      bias.fill_(-detail::kLogMelMean / detail::kLogMelDeviation);
+    }
+    upsample_weight = scope.parameter("weight", weight);
+    upsample_bias = scope.parameter("bias", bias);
+  }
+
+  at::Tensor condition(const at::Tensor& mel, const ModelConfig& config,
+                       at::ScalarType dtype) const {
+    if (config.upsampling == Upsampling::fixed) {
+      const auto centred = (mel.transpose(0, 1) - detail::kLogMelMean) / detail::kLogMelDeviation;
+      return detail::interpolate_frames(config, centred, config.group).to(dtype).contiguous();
+    }
+    // The transposed convolution as one matrix product: a frame's samples come from the last four
+    // frames.
+    const int64_t hop = config.audio.hop;
     const int64_t batch = mel.size(0);
     const int64_t mels = mel.size(1);
     const int64_t frames = mel.size(2);
@@ -68,25 +91,20 @@ struct WaveGlow::Layers {
                             .transpose(1, 2)
                             .reshape({batch * frames, mels * kUpsampleTaps});
     const auto weight = upsample_weight.to(dtype)
-                            .view({mels, mels, kUpsampleTaps, kHop})
+                            .view({mels, mels, kUpsampleTaps, hop})
                             .transpose(1, 2)
-                            .reshape({mels * kUpsampleTaps, mels * kHop});
+                            .reshape({mels * kUpsampleTaps, mels * hop});
     const auto upsampled =
-        at::mm(recent, weight).view({batch, frames, mels, kHop}).permute({2, 0, 1, 3}) +
+        at::mm(recent, weight).view({batch, frames, mels, hop}).permute({2, 0, 1, 3}) +
         upsample_bias.to(dtype).view({mels, 1, 1, 1});
-    return detail::fold_time(upsampled.reshape({mels, batch, frames * kHop}), group);
+    return detail::fold_time(upsampled.reshape({mels, batch, frames * hop}), config.group);
   }
 };
 
 WaveGlow::WaveGlow(const ModelConfig& config)
-    : Vocoder(config), layers_(std::make_unique<Layers>()) {
+    : Vocoder(config), layers_(std::make_unique<Layers>(Layers{detail::Whitening(config)})) {
   const detail::Scope root(*this);
-  const int64_t kernel = kUpsampleTaps * kHop;
-  const int64_t fan_in = config.mels * kernel;
-  const auto upsample = root / "upsample";
-  layers_->upsample_weight = upsample.parameter(
-      "weight", detail::default_init({config.mels, config.mels, kernel}, fan_in));
-  layers_->upsample_bias = upsample.parameter("bias", detail::default_init({config.mels}, fan_in));
+  if (config.upsampling != Upsampling::fixed) layers_->add_upsampler(root / "upsample", config);
 
   int64_t channels = config.group;
   for (int64_t k = 0; k < config.flows; ++k) {
@@ -104,11 +122,17 @@ WaveGlow::~WaveGlow() = default;
 WaveGlow::Encoding WaveGlow::encode(const at::Tensor& audio, const at::Tensor& mel) {
   check_input(audio, mel);
   const detail::Precision precision(layers_->flows[0].coupling.any_weight());
-  const auto condition = layers_->condition(mel, config().group, precision.compute);
+  const auto condition = layers_->condition(mel, config(), precision.compute);
 
-  auto x = detail::fold_time(audio.unsqueeze(0).to(precision.likelihood), config().group);
-  const int64_t positions = x.size(1) * x.size(2);
   std::vector<at::Tensor> outputs, mixing_logdets, coupling_logdets;
+  auto x = audio.to(precision.likelihood);
+  if (layers_->whitening.active()) {
+    const auto white = layers_->whitening(x, mel);
+    x = white.signal;
+    coupling_logdets.push_back(white.logdet);
+  }
+  x = detail::fold_time(x.unsqueeze(0), config().group);
+  const int64_t positions = x.size(1) * x.size(2);
   for (const GlowFlow& flow : layers_->flows) {
     if (flow.early > 0) {
       const auto parts = x.split_with_sizes({flow.early, x.size(0) - flow.early});
@@ -139,7 +163,7 @@ at::Tensor WaveGlow::loss(const at::Tensor& audio, const at::Tensor& mel) {
 at::Tensor WaveGlow::synthesize(const at::Tensor& mel, const at::Tensor& noise) {
   check_input(noise, mel);
   const detail::Precision precision(layers_->flows[0].coupling.any_weight());
-  const auto condition = layers_->condition(mel, config().group, precision.compute);
+  const auto condition = layers_->condition(mel, config(), precision.compute);
 
   const auto z = detail::fold_time(noise.unsqueeze(0).to(precision.likelihood), config().group);
   int64_t unused = config().group - layers_->flows.back().mixing.size(0);
@@ -154,12 +178,15 @@ at::Tensor WaveGlow::synthesize(const at::Tensor& mel, const at::Tensor& noise) 
       x = at::cat({z.narrow(0, unused, flow->early), x});
     }
   }
-  return detail::unfold_time(x, config().group).squeeze(0);
+  x = detail::unfold_time(x, config().group).squeeze(0);
+  return layers_->whitening.active() ? layers_->whitening.invert(x, mel) : x;
 }
 
 int64_t WaveGlow::context_frames() const {
   const int64_t steps = (config().kernel / 2) * ((int64_t{1} << config().layers) - 1);
-  return (steps * config().flows * config().group + kHop - 1) / kHop + kUpsampleTaps - 1;
+  const int64_t hop = config().audio.hop;
+  return (steps * config().flows * config().group + hop - 1) / hop + kUpsampleTaps - 1 +
+         layers_->whitening.context_frames();
 }
 
 std::vector<std::string> WaveGlow::fp32_parameters() const {

@@ -43,7 +43,7 @@ TEST_F(AudioFiles, TheSameSoundGivesTheSameFeatures) {
     EXPECT_TRUE(has_audio_extension(form.name));
     const auto sound = read_sound(path);
     ASSERT_EQ(sound.numel(), 22050) << form.name;
-    EXPECT_EQ(AudioReader(path).declared_samples(), 22050) << form.name;
+    EXPECT_EQ(AudioReader(path, 22050).declared_samples(), 22050) << form.name;
     const auto difference = (features(sound).mel - expected).abs().masked_select(audible);
     EXPECT_LT(difference.mean().item<double>() * features.decibels_per_unit(), form.decibels)
         << form.name;
@@ -52,9 +52,9 @@ TEST_F(AudioFiles, TheSameSoundGivesTheSameFeatures) {
 
 TEST_F(AudioFiles, WritingClipsAndLeavesNothingUnlessFinished) {
   const std::vector<float> samples{0.5F, 3, -3};
-  WavWriter(folder / "dropped.wav").write(samples);
+  WavWriter(folder / "dropped.wav", 22050).write(samples);
   EXPECT_TRUE(fs::is_empty(folder));
-  WavWriter writer(folder / "out.wav");
+  WavWriter writer(folder / "out.wav", 22050);
   writer.write(samples);
   writer.finish();
   EXPECT_TRUE(read_sound(folder / "out.wav").allclose(at::tensor({0.5F, 1.F, -1.F}), 1e-4));
@@ -107,6 +107,14 @@ TEST_F(ClipLists, EveryWayOfWritingAListGivesTheSameClips) {
                 ElementsAre("a/one.wav", "a/café, b.wav"))
         << text;
   }
+}
+
+TEST_F(ClipLists, OneRowTooManyIsRefusedBeforeAnyMoreAreLookedUp) {
+  put("a.wav", "");
+  std::string rows = "path\n# neither a header, a comment nor a blank line counts\n\n";
+  for (size_t n = 0; n <= kMaxClips; ++n) rows += "a\n";
+  EXPECT_THAT(usage_error([&] { read_file_list(put("list", rows)); }),
+              HasSubstr("more than 2000000 clips"));
 }
 
 TEST_F(ClipLists, DoubtsAreVoiced) {
@@ -181,10 +189,10 @@ TEST_F(Corpora, NoHeldOutClipIsTrainedOn) {
 }
 
 TEST(GeneratedSpeech, IsPitchedVariedAndRepeatable) {
-  EXPECT_EQ(generate_speech(3), generate_speech(3));
+  EXPECT_EQ(generate_speech(3, 22050), generate_speech(3, 22050));
   std::set<int64_t> periods;
   for (int64_t index = 0; index < 8; ++index) {
-    const auto frames = at::tensor(generate_speech(index)).unfold(0, 800, 800);
+    const auto frames = at::tensor(generate_speech(index, 22050)).unfold(0, 800, 800);
     const auto loudest = frames[frames.square().sum(1).argmax().item<int64_t>()];
     const auto lagged = loudest.unfold(0, 400, 1).slice(0, 70, 320);
     const auto [likeness, lag] = at::cosine_similarity(lagged, loudest.slice(0, 0, 400)).max(0);

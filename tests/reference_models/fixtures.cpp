@@ -45,15 +45,27 @@ fs::path InFolder::put_sound(const fs::path& name, const at::Tensor& samples, in
   return folder / name;
 }
 
+fs::path InFolder::put_npy(const fs::path& name, const at::Tensor& values,
+                           std::string header) const {
+  if (header.empty()) {
+    header = "{'descr': '<f4', 'fortran_order': False, 'shape': (" +
+             c10::Join(", ", values.sizes()) + "), }\n";
+  }
+  const auto flat = values.contiguous();
+  return put(name, std::string("\x93NUMPY\x01") + '\0' + static_cast<char>(header.size()) + '\0' +
+                       header +
+                       std::string(static_cast<const char*>(flat.data_ptr()), flat.nbytes()));
+}
+
 std::string contents(const fs::path& file) {
   std::ostringstream bytes;
   bytes << std::ifstream(file, std::ios::binary).rdbuf();
   return bytes.str();
 }
 
-at::Tensor read_sound(const fs::path& file) {
+at::Tensor read_sound(const fs::path& file, int rate) {
   std::vector<float> samples;
-  for (AudioReader reader(file); reader.read(samples);) {
+  for (AudioReader reader(file, rate); reader.read(samples);) {
   }
   return at::tensor(samples);
 }
@@ -74,6 +86,25 @@ std::vector<ModelConfig> test_models() {
            .layers = 3,
            .width = 6,
            .early_every = 2}};
+}
+
+std::vector<ModelConfig> variant_models() {
+  using reference_models::Prior;
+  using reference_models::Upsampling;
+  const auto variant = [](size_t base, reference_models::AudioConfig audio, Upsampling upsampling,
+                          Prior prior, double pre_emphasis) {
+    ModelConfig config = test_models()[base];
+    config.audio = audio;
+    config.upsampling = upsampling;
+    config.prior = prior;
+    config.pre_emphasis = pre_emphasis;
+    return config;
+  };
+  return {variant(0, {24000, 2048, 1200, 300}, Upsampling::repeat, Prior::energy, 0.97),
+          variant(0, {16000, 512, 0, 128}, Upsampling::random, Prior::spectrum, 0),
+          variant(1, {22050, 2048, 1100, 275}, Upsampling::repeat, Prior::standard, 0.9),
+          variant(1, {8000, 256, 0, 64}, Upsampling::fixed, Prior::energy, 0),
+          variant(1, {}, Upsampling::fixed, Prior::spectrum, 0)};
 }
 
 std::shared_ptr<reference_models::Vocoder> lively_model(const ModelConfig& config,

@@ -35,17 +35,23 @@ class InFolder : public ::testing::Test {
   fs::path put_sound(const fs::path& name, const at::Tensor& samples, int rate = 22050,
                      int format = SF_FORMAT_WAV | SF_FORMAT_PCM_16) const;
 
+  /// A NumPy file with this header text, or with the plain one of fp32 `values`.
+  fs::path put_npy(const fs::path& name, const at::Tensor& values, std::string header = "") const;
+
   fs::path folder;
 };
 
 std::string contents(const fs::path& file);
-at::Tensor read_sound(const fs::path& file);
+at::Tensor read_sound(const fs::path& file, int rate = 22050);
 
 /// The same warbling chord at any rate.
 at::Tensor chord(double seconds, int rate = 22050, double pitch = 200);
 
 /// Both architectures, small enough for a test.
 std::vector<ModelConfig> test_models();
+
+/// The same with other audio, upsamplers and priors than the authors'.
+std::vector<ModelConfig> variant_models();
 
 /// A model in which every weight matters: a new one's output convolutions are zero.
 std::shared_ptr<reference_models::Vocoder> lively_model(const ModelConfig& config,

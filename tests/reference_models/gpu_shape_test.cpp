@@ -35,12 +35,15 @@ RANKS_TEST(GpuShape, APaperStepHasFewLaunches, .sizes = {2}) {
 
 RANKS_TEST(GpuShape, TrainingWaitsOnlyForThePreviousStatus, .sizes = {2},
            .environment = {"LOCKSTEP_TEST_DEFER=1", "LOCKSTEP_TEST_DEFER=1"}) {
-  for (const std::string model : {"flowavenet", "waveglow"}) {
+  for (const auto& [model, prior] : {std::pair<std::string, std::string>{"flowavenet", "standard"},
+                                     {"waveglow", "standard"},
+                                     {"waveglow", "spectrum"}}) {
     const std::string capture = model == "waveglow" ? "true" : "false";
     Console console;
     const test::WaitLog log;
-    train(rank.world(), {rank.folder / model}, StartMode::fresh,
+    train(rank.world(), {rank.folder / model / prior}, StartMode::fresh,
           {{"model", model},
+           {"prior", prior},
            {"capture", capture},
            {"width", "8"},
            {"mels", "8"},

@@ -30,6 +30,23 @@ TEST(Settings, ABadValueIsNamedWithItsRange) {
   EXPECT_THAT(refusal({{"width", "0"}}), HasSubstr("width is 0"));
   EXPECT_THAT(refusal({{"group", "4"}}), HasSubstr("not a setting of flowavenet"));
   EXPECT_THAT(refusal({{"blocks", "10"}, {"frames", "6"}}), HasSubstr("multiple of 4"));
+  EXPECT_THAT(refusal({{"hop", "275"}}), HasSubstr("272 or 276"));
+  EXPECT_THAT(refusal({{"hop", "2048"}}), HasSubstr("hop is 2048; give 16 to 1024"));
+  EXPECT_THAT(refusal({{"window", "1200"}}), HasSubstr("window is 1200"));
+  EXPECT_THAT(refusal({{"fft-size", "1023"}}), HasSubstr("even"));
+  EXPECT_THAT(refusal({{"sample-rate", "24"}}), HasSubstr("sample-rate is 24; give 4000"));
+  EXPECT_THAT(refusal({{"sample-rate", "16000"}, {"fmax", "11025"}}), HasSubstr("at most 8000"));
+  EXPECT_THAT(refusal({{"fmin", "7600"}}), HasSubstr("fmin below fmax"));
+  EXPECT_THAT(refusal({{"upsampler", "fixed"}}), HasSubstr("WaveGlow's"));
+  EXPECT_THAT(refusal({{"prior", "spectrum"}, {"pre-emphasis", "0.9"}}),
+              HasSubstr("set that to 0"));
+}
+
+TEST(Settings, DefaultsFollowTheAudio) {
+  const Settings settings = resolve_settings(
+      {{"preset", "paper"}, {"sample-rate", "8000"}, {"fft-size", "512"}, {"hop", "100"}});
+  EXPECT_EQ(settings.shape.audio, (reference_models::AudioConfig{8000, 512, 512, 100, 125, 4000}));
+  EXPECT_EQ(settings.frames, 64);
 }
 
 TEST(Settings, StoredSettingsComeBackAndOnlySomeMayChange) {

@@ -1,6 +1,7 @@
 #include "synthesis.h"
 
 #include "checks.h"
+#include "data/corpus.h"
 #include "fixtures.h"
 
 namespace lockstep::vocoder {
@@ -8,13 +9,6 @@ namespace {
 
 class Synthesis : public InFolder {
  protected:
-  fs::path put_npy(const std::string& header, const at::Tensor& values) const {
-    const auto flat = values.contiguous();
-    return put("mel.NPY",
-               std::string("\x93NUMPY\x01") + '\0' + static_cast<char>(header.size()) + '\0' +
-                   header + std::string(static_cast<const char*>(flat.data_ptr()), flat.nbytes()));
-  }
-
   static std::string header(const char* type, const char* fortran, const char* shape) {
     return c10::str("{'descr': '", type, "', 'fortran_order': ", fortran, ", 'shape': (", shape,
                     "), }\n");
@@ -50,6 +44,47 @@ TEST_F(Synthesis, ChunksJoinWithoutASeamAndTheSeedDecidesTheSound) {
   }
 }
 
+TEST_F(Synthesis, ChunksJoinUnderAnyAudioAndPrior) {
+  const auto input = put_sound("in.wav", chord(1) + at::randn({22050}) * 1e-3);
+  for (const ModelConfig& config : variant_models()) {
+    const auto rate = static_cast<int>(config.audio.sample_rate);
+    const auto model = lively_model(config);
+    const auto sound = [&](int64_t chunk_frames) {
+      synthesize_wav(*model, *open_mel(input, config), folder / "out.wav",
+                     {.temperature = 0.1, .chunk_frames = chunk_frames});
+      return read_sound(folder / "out.wav", rate);
+    };
+    const auto whole = sound(1000);
+    EXPECT_EQ(whole.numel(), rate);
+    EXPECT_GT(whole.abs().median().item<double>(), 30.0 / 32768) << rate;
+    EXPECT_LT((sound(16) - whole).abs().max().item<double>(), 1.5 / 32768) << rate;
+  }
+}
+
+TEST_F(Synthesis, AMelOnAnotherScaleIsDoubtedAndRealSpeechIsNot) {
+  REQUIRE_TEST_DATA(data);
+  for (const auto architecture : {Architecture::FloWaveNet, Architecture::WaveGlow}) {
+    const ModelConfig config{.architecture = architecture};
+    const auto trained = Corpus({.data = data / "ljspeech"}, config, {}).mel_statistics();
+    for (const auto& clip : fs::directory_iterator(data / "ljspeech/wavs")) {
+      const auto mel = reference_models::MelFeatures(config)(read_sound(clip)).mel;
+      for (const auto& known : {trained, std::optional<MelStatistics>()}) {
+        const auto doubted = [&](const at::Tensor& values) {
+          MelTally tally;
+          tally.add(values);
+          return scale_doubt(*tally.statistics(), known, architecture).has_value();
+        };
+        SCOPED_TRACE(c10::str(to_string(architecture), " ", clip.path()));
+        EXPECT_FALSE(doubted(mel));
+        EXPECT_FALSE(doubted(at::constant_pad_nd(mel, {0, 2000}, mel.min().item())));
+        EXPECT_TRUE(doubted((mel - mel.min()) / (mel.max() - mel.min()) * 8 - 4));
+        EXPECT_TRUE(doubted((mel - mel.mean()) / mel.std()));
+        EXPECT_TRUE(doubted(mel / std::log(10)));
+      }
+    }
+  }
+}
+
 TEST_F(Synthesis, MelDistanceIsInDecibels) {
   at::Tensor noise = at::rand({22050}) * 2 - 1;
   noise *= 0.999 / noise.abs().max();
@@ -69,7 +104,7 @@ TEST_F(Synthesis, EveryLayoutOfANumPyFileGivesTheSameMel) {
                                      {header("<f8", "True", "80, 7"), mel.t().to(at::kDouble)},
                                      {header("<f4", "True", "7, 80"), mel},
                                      {header("<f2", "False", "1, 80, 7"), mel.to(at::kHalf)}}) {
-    const auto source = open_mel(put_npy(text, values), {});
+    const auto source = open_mel(put_npy("mel.NPY", values, text), {});
     EXPECT_EQ(source->extent().samples, 7 * 256) << text;
     EXPECT_TRUE(source->read(2, 5).equal(mel.slice(1, 2))) << text;
   }
@@ -78,7 +113,8 @@ TEST_F(Synthesis, EveryLayoutOfANumPyFileGivesTheSameMel) {
 TEST_F(Synthesis, AnUnfitMelIsRefused) {
   const auto mel = at::rand({80, 7});
   const auto refusal = [&](const char* type, const char* shape, const at::Tensor& values) {
-    return usage_error([&] { open_mel(put_npy(header(type, "False", shape), values), {}); });
+    return usage_error(
+        [&] { open_mel(put_npy("mel.npy", values, header(type, "False", shape)), {}); });
   };
   EXPECT_THAT(refusal("<f4", "40, 14", mel), HasSubstr("(80, frames)"));
   EXPECT_THAT(refusal("<f4", "80, 8", mel), HasSubstr("cut short"));

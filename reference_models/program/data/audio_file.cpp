@@ -1,25 +1,27 @@
 #include "data/audio_file.h"
 
+#include <ATen/ATen.h>
 #include <lockstep/core/detail/files.h>
-#include <lockstep/reference_models/features.h>
 #include <sndfile.h>
 #include <soxr.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <array>
+#include <cinttypes>
 #include <cmath>
 #include <cstring>
 #include <mutex>
+#include <sstream>
 
 namespace lockstep::vocoder {
 namespace {
 
-using reference_models::kSampleRate;
 using SoundFile = std::unique_ptr<SNDFILE, decltype(&sf_close)>;
 
 constexpr int kLowestRate = 4000;
 constexpr int kHighestRate = 768000;
+constexpr uintmax_t kLongestHeader = 1024;
 constexpr int64_t kBlockValues = 1 << 15;
 
 /// libsndfile keeps the reason for a failed open in a global.
@@ -30,6 +32,51 @@ SoundFile open_sound(const fs::path& path, int mode, SF_INFO& info, std::string&
   if (!file) failure = sf_strerror(nullptr);
   if (failure.ends_with('.')) failure.pop_back();
   return file;
+}
+
+/// libsndfile reads what is left of a cut file without an error, but logs "data : 100 (should be
+/// 50)".
+bool header_promises_more(SNDFILE* file) {
+  constexpr std::array<std::string_view, 8> kSizes{"RIFF", "RIFX", "riff", "Riff size",
+                                                   "FORM", "data", "SSND", "Data Size"};
+  std::array<char, 4096> log{};
+  sf_command(file, SFC_GET_LOG_INFO, log.data(), log.size());
+  std::istringstream lines(log.data());
+  for (std::string line; std::getline(lines, line);) {
+    int64_t stated = 0;
+    int64_t present = 0;
+    if (std::ranges::count(kSizes, trim(std::string_view(line).substr(0, line.find(':')))) == 0 ||
+        std::sscanf(line.c_str(), "%*[^:]: %" SCNd64 " (should be %" SCNd64, &stated, &present) !=
+            2) {
+      continue;
+    }
+    // Programs that write to a pipe state a size near 2 or 4 GiB, and some miscount the header.
+    const bool is_placeholder = stated >= 0x7F000000 && stated <= int64_t{0x1000000FF};
+    if (stated > present + 256 && !is_placeholder) return true;
+  }
+  return false;
+}
+
+/// -1 for each channel that is in opposite phase to the first loud one, and otherwise 1.
+std::vector<float> channel_signs(const fs::path& path) {
+  SF_INFO info{};
+  std::string failure;
+  const SoundFile file = open_sound(path, SFM_READ, info, failure);
+  if (!file) throw BadAudio("it cannot be opened (" + failure + ")");
+  const int64_t channels = info.channels;
+  const auto block = at::empty({kBlockValues / channels, channels}, at::kFloat);
+  const auto products = at::zeros({channels, channels}, at::kDouble);
+  while (const int64_t frames =
+             sf_readf_float(file.get(), block.data_ptr<float>(), block.size(0))) {
+    const auto values = block.slice(0, 0, frames).to(at::kDouble);
+    const auto centred = values - values.mean(0);
+    products.addmm_(centred.t(), centred);
+  }
+  const auto power = products.diagonal();
+  const auto first = (power >= power.max() / 100).to(at::kByte).argmax().item<int64_t>();
+  const auto opposed = products[first] < (power * power[first]).sqrt() * -0.5;
+  const auto signs = 1 - 2 * opposed.to(at::kFloat);
+  return {signs.const_data_ptr<float>(), signs.const_data_ptr<float>() + channels};
 }
 
 }  // namespace
@@ -46,17 +93,21 @@ bool has_audio_extension(std::string_view name) {
 }
 
 struct AudioReader::Decoder {
+  fs::path path;
+  double rate;
   SF_INFO info{};
   SoundFile file{nullptr, sf_close};
   std::unique_ptr<soxr, decltype(&soxr_delete)> resampler{nullptr, soxr_delete};
-  std::vector<float> block;
+  std::vector<float> signs{}, block{};
   int64_t decoded = 0;
+  bool cut = false;
 
-  double ratio() const { return static_cast<double>(kSampleRate) / info.samplerate; }
+  double ratio() const { return rate / info.samplerate; }
 
   /// Leaves the mean of the channels in `block`, which is empty at the end.
   void decode() {
     const int64_t channels = info.channels;
+    if (channels > 1 && signs.empty()) signs = channel_signs(path);
     block.resize(kBlockValues);
     const int64_t frames = sf_readf_float(file.get(), block.data(), kBlockValues / channels);
     if (sf_error(file.get()) != SF_ERR_NO_ERROR) {
@@ -64,11 +115,13 @@ struct AudioReader::Decoder {
     }
     for (int64_t t = 0; channels > 1 && t < frames; ++t) {
       float sum = 0;
-      for (int64_t c = 0; c < channels; ++c) sum += block[t * channels + c];
+      for (int64_t c = 0; c < channels; ++c) sum += signs[c] * block[t * channels + c];
       block[t] = sum / static_cast<float>(channels);
     }
     block.resize(frames);
     decoded += frames;
+    // An MP3's stated length may be an estimate.
+    if (frames == 0 && decoded < info.frames - info.frames / 20) cut = true;
     if (!std::ranges::all_of(block, [](float x) { return std::isfinite(x); })) {
       throw BadAudio("it holds samples that are NaN or infinite");
     }
@@ -78,8 +131,7 @@ struct AudioReader::Decoder {
   bool resample(std::vector<float>& samples) {
     soxr_error_t error = nullptr;
     if (!resampler) {
-      resampler.reset(
-          soxr_create(info.samplerate, kSampleRate, 1, &error, nullptr, nullptr, nullptr));
+      resampler.reset(soxr_create(info.samplerate, rate, 1, &error, nullptr, nullptr, nullptr));
     }
     const size_t before = samples.size();
     for (size_t used = 0; error == nullptr;) {
@@ -97,7 +149,8 @@ struct AudioReader::Decoder {
   }
 };
 
-AudioReader::AudioReader(const fs::path& path) : decoder_(std::make_unique<Decoder>()) {
+AudioReader::AudioReader(const fs::path& path, int64_t rate)
+    : decoder_(new Decoder{path, static_cast<double>(rate)}) {
   std::error_code error;
   const auto status = fs::status(path, error);
   if (status.type() == fs::file_type::not_found) throw BadAudio("there is no such file");
@@ -113,20 +166,28 @@ AudioReader::AudioReader(const fs::path& path) : decoder_(std::make_unique<Decod
                        ? "the file is empty"
                        : "it is not readable as WAV, FLAC, Ogg or MP3 (" + failure + ")");
   }
-  const int rate = decoder_->info.samplerate;
-  if (rate < kLowestRate || rate > kHighestRate) {
-    throw BadAudio(c10::str("its rate of ", rate, " Hz is outside ", kLowestRate, " to ",
+  if (file_rate() < kLowestRate || file_rate() > kHighestRate) {
+    throw BadAudio(c10::str("its rate of ", file_rate(), " Hz is outside ", kLowestRate, " to ",
                             kHighestRate, " Hz"));
   }
+  if (const auto bytes = fs::file_size(path, error);
+      decoder_->info.frames == 0 && bytes > kLongestHeader) {
+    throw BadAudio(c10::str("its header gives the audio a size of 0 although the file has ", bytes,
+                            " bytes, as when it is streamed or a recorder is cut off; rewrite it "
+                            "with `ffmpeg -i IN OUT` or `sox --ignore-length IN OUT`"));
+  }
+  decoder_->cut = header_promises_more(decoder_->file.get());
   // A stream that was encoded through a pipe, or cut off, does not state its length.
   if (decoder_->info.frames == SF_COUNT_MAX) {
-    AudioReader::Decoder counter;
+    Decoder counter{path, decoder_->rate};
     counter.file = open_sound(path, SFM_READ, counter.info, failure);
     if (!counter.file) throw BadAudio("it cannot be opened (" + failure + ")");
     do {
       counter.decode();
     } while (!counter.block.empty());
     decoder_->info.frames = counter.decoded;
+    // Ogg states it on its last page, also in a pipe.
+    decoder_->cut = (decoder_->info.format & SF_FORMAT_TYPEMASK) == SF_FORMAT_OGG;
   }
 }
 
@@ -137,10 +198,18 @@ int64_t AudioReader::declared_samples() const {
       std::min(static_cast<double>(decoder_->info.frames) * decoder_->ratio(), 1e18));
 }
 
+int64_t AudioReader::file_rate() const {
+  return decoder_->info.samplerate;
+}
+
+bool AudioReader::is_cut() const {
+  return decoder_->cut;
+}
+
 bool AudioReader::read(std::vector<float>& samples) {
   decoder_->decode();
   const auto& block = decoder_->block;
-  if (decoder_->info.samplerate != kSampleRate) {
+  if (decoder_->info.samplerate != decoder_->rate) {
     return decoder_->resample(samples) || !block.empty();
   }
   samples.insert(samples.end(), block.begin(), block.end());
@@ -153,10 +222,10 @@ struct WavWriter::Encoder {
   SoundFile file{nullptr, sf_close};
 };
 
-WavWriter::WavWriter(const fs::path& path) {
+WavWriter::WavWriter(const fs::path& path, int64_t rate) {
   detail::naming_file<UsageError>("write", path, [&] { encoder_.reset(new Encoder{path}); });
   SF_INFO info{};
-  info.samplerate = kSampleRate;
+  info.samplerate = static_cast<int>(rate);
   info.channels = 1;
   info.format = SF_FORMAT_WAV | SF_FORMAT_PCM_16;
   std::string failure;

@@ -19,14 +19,22 @@ class BadAudio : public UsageError {
 /// Whether the extension, in any letter case, is that of an audio format.
 bool has_audio_extension(std::string_view name);
 
-/// Streams any file that libsndfile reads as mono samples at the models' rate. Throws BadAudio.
+/// What follows a file's name in the warning for AudioReader::is_cut().
+inline constexpr const char* kCutWarning =
+    " is cut short, as by a copy that failed; using the part that is there";
+
+/// Streams any file that libsndfile reads as mono samples at `rate`. Throws BadAudio.
 class AudioReader {
  public:
-  explicit AudioReader(const fs::path& path);
+  AudioReader(const fs::path& path, int64_t rate);
   ~AudioReader();
 
   /// The length after resampling, according to the header.
   int64_t declared_samples() const;
+  int64_t file_rate() const;
+
+  /// Whether the file ends before its header says. Of an MP3, that is known only at the end.
+  bool is_cut() const;
 
   /// Appends the next block to `samples`. Returns false once nothing is left.
   bool read(std::vector<float>& samples);
@@ -39,7 +47,7 @@ class AudioReader {
 /// Streams a mono 16-bit WAV, clipping at full scale. The file appears when it is finished.
 class WavWriter {
  public:
-  explicit WavWriter(const fs::path& path);
+  WavWriter(const fs::path& path, int64_t rate);
   ~WavWriter();
 
   void write(std::span<const float> samples);

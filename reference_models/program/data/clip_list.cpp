@@ -20,9 +20,27 @@ bool is_run_output(const fs::path& file) {
          fs::equivalent(file.parent_path(), run.samples(), error);
 }
 
-/// Follows links, and enters each folder once. Sorting makes the result independent of the order
-/// in which the file system lists entries.
-ClipList search_folder(const fs::path& root) {
+ClipList find_clips(const fs::path& data) {
+  std::error_code error;
+  const auto status = fs::status(data, error);
+  if (error) throw UsageError("cannot read --data " + data.string() + ": " + error.message());
+  if (!fs::is_directory(status)) {
+    if (has_audio_extension(data.string())) return {data.parent_path(), {data.filename()}};
+    return read_file_list(data);
+  }
+  if (fs::is_regular_file(data / "metadata.csv", error)) {
+    auto list = read_file_list(data / "metadata.csv");
+    list.notes.push_back("using the clips listed in " + (data / "metadata.csv").string());
+    return list;
+  }
+  return search_folder(data, has_audio_extension);
+}
+
+}  // namespace
+
+// Follows links, and enters each folder once. Sorting makes the result independent of the order
+// in which the file system lists entries.
+ClipList search_folder(const fs::path& root, bool (*wanted)(std::string_view name)) {
   ClipList list{root};
   std::error_code error;
   std::set<fs::path> visited;
@@ -43,7 +61,7 @@ ClipList search_folder(const fs::path& root) {
       if (name.starts_with('.')) continue;
       if (entry.is_directory(error)) {
         folders.insert(prefix + name + "/");
-      } else if (has_audio_extension(name) && !is_run_output(entry.path())) {
+      } else if (wanted(name) && !is_run_output(entry.path())) {
         list.names.push_back(prefix + name);
       }
       if (list.names.size() > kMaxClips) return list;
@@ -54,23 +72,11 @@ ClipList search_folder(const fs::path& root) {
   return list;
 }
 
-ClipList find_clips(const fs::path& data) {
-  std::error_code error;
-  const auto status = fs::status(data, error);
-  if (error) throw UsageError("cannot read --data " + data.string() + ": " + error.message());
-  if (!fs::is_directory(status)) {
-    if (has_audio_extension(data.string())) return {data.parent_path(), {data.filename()}};
-    return read_file_list(data);
-  }
-  if (fs::is_regular_file(data / "metadata.csv", error)) {
-    auto list = read_file_list(data / "metadata.csv");
-    list.notes.push_back("using the clips listed in " + (data / "metadata.csv").string());
-    return list;
-  }
-  return search_folder(data);
+void check_clip_count(const fs::path& data, size_t count) {
+  if (count <= kMaxClips) return;
+  throw UsageError(data.string() + " has more than " + count_of(kMaxClips, "clip") +
+                   "; give a list of a part of them");
 }
-
-}  // namespace
 
 ClipList list_clips(const fs::path& data) {
   ClipList list = find_clips(data);
@@ -78,10 +84,7 @@ ClipList list_clips(const fs::path& data) {
     throw UsageError("there is no audio in " + data.string() +
                      "; give a folder with WAV, FLAC, Ogg or MP3 files, or a list of them");
   }
-  if (list.names.size() > kMaxClips) {
-    throw UsageError(data.string() + " has more than " + count_of(kMaxClips, "clip") +
-                     "; give a list of a part of them");
-  }
+  check_clip_count(data, list.names.size());
   return list;
 }
 

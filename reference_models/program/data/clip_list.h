@@ -22,6 +22,12 @@ struct ClipList {
 /// files and the samples of any run. Throws UsageError if `data` names no file.
 ClipList list_clips(const fs::path& data);
 
+/// The files below `root` whose names are `wanted`, sorted, and one more than kMaxClips at most.
+ClipList search_folder(const fs::path& root, bool (*wanted)(std::string_view name));
+
+/// Throws UsageError if `data` has more than kMaxClips.
+void check_clip_count(const fs::path& data, size_t count);
+
 /// Reads a list with a path or an LJSpeech-style identifier in any one column.
 ClipList read_file_list(const fs::path& list);
 

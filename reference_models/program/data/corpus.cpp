@@ -12,19 +12,14 @@ namespace lockstep::vocoder {
 namespace {
 
 using reference_models::Example;
-using reference_models::kHop;
-using reference_models::kSampleRate;
-using reference_models::MelFeatures;
 
 /// Below the smallest step of 16-bit audio.
 constexpr double kSilentPeak = 2e-5;
 /// Lossy codecs overshoot full scale a little; unscaled integers in a float file, by far.
 constexpr double kLoudestPeak = 16;
 constexpr size_t kMaxStandIns = 100;
-
-double seconds_in(int64_t samples) {
-  return static_cast<double>(samples) / kSampleRate;
-}
+constexpr size_t kStatisticsClips = 32;
+constexpr int64_t kStatisticsFrames = 512;
 
 ClipList generated_clips() {
   ClipList list{""};
@@ -81,15 +76,24 @@ std::vector<int64_t> Corpus::screen(const ScreeningTeam& team) const {
     std::unordered_set<std::string_view> seen;
     std::vector<bool> repeated;
     for (const std::string& name : list_.names) repeated.push_back(!seen.insert(name).second);
+    const int64_t rate = features_.audio().sample_rate;
+    int64_t resampled = 0;
     measure_usable([&](size_t clip) {
       if (repeated[clip]) throw BadAudio("it is listed more than once");
-      const int64_t samples = AudioReader(list_.root / list_.names[clip]).declared_samples();
-      check_length(samples);
-      return samples;
+      const AudioReader reader(path_of(clip), rate);
+      if (reader.is_cut()) log_(path_of(clip).string() + kCutWarning);
+      check_length(reader.declared_samples());
+      if (reader.file_rate() != rate) ++resampled;
+      return reader.declared_samples();
     });
+    resampled = team.sum(at::tensor(resampled)).item<int64_t>();
+    if (resampled > 0 && team.rank == 0) {
+      log_(c10::str("resampling ", count_of(resampled, "clip"), " to the model's ", rate,
+                    " Hz; --sample-rate sets another rate for a new run"));
+    }
   }
   if (seconds_in(std::reduce(lengths.begin(), lengths.end())) <= options_.screen_seconds) {
-    measure_usable([&](size_t clip) { return decode(clip).numel(); });
+    measure_usable([&](size_t clip) { return decode(clip, /*screening=*/true).numel(); });
   }
   return lengths;
 }
@@ -131,30 +135,38 @@ void Corpus::split(const std::vector<int64_t>& lengths) {
                       " skipped");
 }
 
+double Corpus::seconds_in(int64_t samples) const {
+  return static_cast<double>(samples) / static_cast<double>(features_.audio().sample_rate);
+}
+
 void Corpus::check_length(int64_t samples) const {
-  const int64_t shortest = std::max((options_.frames - 1) * kHop, reference_models::kWindow);
+  const auto& audio = features_.audio();
+  const int64_t shortest = std::max((options_.frames - 1) * audio.hop, audio.fft_size);
   if (samples < shortest) {
     throw BadAudio(c10::str("it is too short: ", fixed(seconds_in(samples), 3), " s, and --frames ",
                             options_.frames, " needs ", fixed(seconds_in(shortest), 3), " s"));
   }
-  if (samples > kMaxClipSeconds * kSampleRate) {
+  if (samples > kMaxClipSeconds * audio.sample_rate) {
     throw BadAudio(
         c10::str("it is too long; split it into clips of at most ", kMaxClipSeconds, " s"));
   }
 }
 
-at::Tensor Corpus::decode(size_t clip) const {
+at::Tensor Corpus::decode(size_t clip, bool screening) const {
   {
     const std::lock_guard lock(mutex_);
     if (const auto cached = cache_.find(clip); cached != cache_.end()) return cached->second;
   }
+  const int64_t rate = features_.audio().sample_rate;
   std::vector<float> samples;
   if (options_.data.empty()) {
-    samples = generate_speech(static_cast<int64_t>(clip));
+    samples = generate_speech(static_cast<int64_t>(clip), rate);
   } else {
-    AudioReader reader(list_.root / list_.names[clip]);
-    while (reader.read(samples) && std::ssize(samples) <= kMaxClipSeconds * kSampleRate) {
+    AudioReader reader(path_of(clip), rate);
+    const bool told = reader.is_cut();
+    while (reader.read(samples) && std::ssize(samples) <= kMaxClipSeconds * rate) {
     }
+    if (screening && !told && reader.is_cut()) log_(path_of(clip).string() + kCutWarning);
   }
   check_length(std::ssize(samples));
   auto audio = at::from_blob(samples.data(), {std::ssize(samples)}, at::kFloat).clone();
@@ -185,14 +197,14 @@ std::optional<at::Tensor> Corpus::load(size_t clip) const {
 }
 
 void Corpus::log_skip(size_t clip, const std::string& reason) const {
-  log_("skipping " + (list_.root / list_.names[clip]).string() + ": " + reason);
+  log_("skipping " + path_of(clip).string() + ": " + reason);
 }
 
 Example Corpus::training_example(size_t index, uint64_t random) const {
   const size_t attempts = std::min(kMaxStandIns, training_.size());
   for (size_t n = 0; n < attempts; ++n) {
     if (const auto audio = load(training_[(index + n) % training_.size()])) {
-      const int64_t starts = MelFeatures::frames_in(audio->numel()) - options_.frames + 1;
+      const int64_t starts = features_.audio().frames_in(audio->numel()) - options_.frames + 1;
       return features_.crop(*audio, Random(random).below(starts), options_.frames);
     }
   }
@@ -201,26 +213,39 @@ Example Corpus::training_example(size_t index, uint64_t random) const {
 }
 
 std::optional<Example> Corpus::held_out_example(size_t index, int64_t max_frames) const {
-  return middle(held_out_[index], max_frames);
+  return middle(load(held_out_[index]), max_frames);
 }
 
 std::vector<std::string> Corpus::held_out_names() const {
   std::vector<std::string> names;
-  for (const size_t clip : held_out_) names.push_back(list_.root / list_.names[clip]);
+  for (const size_t clip : held_out_) names.push_back(path_of(clip));
   return names;
 }
 
 std::optional<Example> Corpus::showcase(int64_t max_frames) const {
-  return middle(showcase_clip(), max_frames);
+  return middle(load(showcase_clip()), max_frames);
 }
 
-std::optional<Example> Corpus::middle(size_t clip, int64_t max_frames) const {
-  const auto audio = load(clip);
+std::optional<Example> Corpus::middle(const std::optional<at::Tensor>& audio,
+                                      int64_t max_frames) const {
   if (!audio) return std::nullopt;
-  const int64_t frames = MelFeatures::frames_in(audio->numel());
+  const int64_t frames = features_.audio().frames_in(audio->numel());
   const int64_t count =
       std::max<int64_t>(std::min(frames, max_frames) / frame_multiple_, 1) * frame_multiple_;
   return features_.crop(*audio, (frames - count) / 2, count);
+}
+
+std::optional<MelStatistics> Corpus::mel_statistics() const {
+  MelTally tally;
+  const size_t count = std::min(kStatisticsClips, training_.size());
+  for (size_t n = 0; n < count; ++n) {
+    try {
+      tally.add(middle(decode(training_[n * training_.size() / count]), kStatisticsFrames)->mel);
+    } catch (const BadAudio&) {
+      continue;  // The rank that draws it names it.
+    }
+  }
+  return tally.statistics();
 }
 
 size_t Corpus::late_skips() const {

@@ -9,6 +9,7 @@
 #include <set>
 
 #include "data/clip_list.h"
+#include "data/mel_statistics.h"
 
 namespace lockstep::vocoder {
 
@@ -65,6 +66,9 @@ class Corpus {
   std::optional<reference_models::Example> showcase(int64_t max_frames) const;
   std::string showcase_name() const { return list_.names[showcase_clip()]; }
 
+  /// Of the middles of some training clips, spread over all.
+  std::optional<MelStatistics> mel_statistics() const;
+
   /// How many clips this process found unusable only on reading them.
   size_t late_skips() const;
 
@@ -73,9 +77,12 @@ class Corpus {
   void split(const std::vector<int64_t>& lengths);
   size_t showcase_clip() const { return held_out_.empty() ? training_[0] : held_out_[0]; }
   void check_length(int64_t samples) const;
-  at::Tensor decode(size_t clip) const;
+  double seconds_in(int64_t samples) const;
+  at::Tensor decode(size_t clip, bool screening = false) const;
   std::optional<at::Tensor> load(size_t clip) const;
-  std::optional<reference_models::Example> middle(size_t clip, int64_t max_frames) const;
+  std::optional<reference_models::Example> middle(const std::optional<at::Tensor>& audio,
+                                                  int64_t max_frames) const;
+  fs::path path_of(size_t clip) const { return list_.root / list_.names[clip]; }
   void log_skip(size_t clip, const std::string& reason) const;
 
   CorpusOptions options_;

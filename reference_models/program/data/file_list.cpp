@@ -145,6 +145,15 @@ bool is_comment_row(std::string_view row) {
   return trim(row).starts_with('#');
 }
 
+size_t count_entries(std::string_view text) {
+  size_t count = 0;
+  while (!text.empty() && count <= kMaxClips) {
+    const std::string row = take_row(text);
+    if (!is_blank_row(row) && !is_comment_row(row)) ++count;
+  }
+  return count;
+}
+
 ListLayout find_layout(std::string_view text, ClipFinder& find, const fs::path& list,
                        std::vector<std::string>& notes) {
   std::vector<std::string> rows;
@@ -202,6 +211,8 @@ ClipList read_file_list(const fs::path& list) {
     // A file's own name may start with '#'.
     if (is_comment_row(row) && !(found && field.starts_with('#'))) continue;
     if (found || has_audio_extension(field) || !clips.names.empty()) {
+      // After the headers every row is a clip, and counting them is far quicker than finding them.
+      if (clips.names.empty()) check_clip_count(list, 1 + count_entries(rest));
       // What does not exist stays in the list, to be reported with the other unusable clips.
       clips.names.push_back(found.value_or(field.empty() ? std::string(trim(row)) : field));
     } else {

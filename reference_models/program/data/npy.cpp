@@ -23,7 +23,8 @@ std::string npy_field(const std::string& header, const std::string& key, char op
 
 class NpyMel final : public MelSource {
  public:
-  NpyMel(const fs::path& path, const reference_models::ModelConfig& model) : mels_(model.mels) {
+  NpyMel(const fs::path& path, const reference_models::ModelConfig& model)
+      : mels_(model.mels), audio_(model.audio) {
     std::error_code error;
     const auto size = static_cast<int64_t>(fs::file_size(path, error));
     if (error) throw UsageError(error.message());
@@ -90,23 +91,25 @@ class NpyMel final : public MelSource {
     const bool bands_first = shape[0] == mels_;
     frame_major_ = bands_first == fortran_order;
     const int64_t frames = shape[bands_first ? 1 : 0];
-    if (frames < 1 ||
-        frames > kMaxInputSeconds * reference_models::kSampleRate / reference_models::kHop) {
-      throw UsageError(c10::str("it has ", frames, " frames; give from one frame to 24 hours"));
-    }
-    extent_ = {frames, 0, frames * reference_models::kHop};
+    if (frames < 1) throw UsageError(c10::str("it has ", frames, " frames; give at least one"));
+    check_input_length(static_cast<double>(frames) * static_cast<double>(audio_.hop),
+                       audio_.sample_rate);
+    extent_ = {frames, 0, frames * audio_.hop};
   }
 
   /// A mel on another scale would give noise, with nothing to say why.
   void check_values(reference_models::Architecture architecture) {
     float lowest = std::numeric_limits<float>::max();
     float highest = -lowest;
+    MelTally tally;
     for (int64_t first = 0; first < extent_.frames; first += kSurveyFrames) {
       const auto mel = NpyMel::read(first, std::min(kSurveyFrames, extent_.frames - first));
       if (!mel.isfinite().all().item<bool>()) throw UsageError("it holds NaN or infinity");
       lowest = std::min(lowest, mel.min().item<float>());
       highest = std::max(highest, mel.max().item<float>());
+      tally.add(mel);
     }
+    findings_.statistics = tally.statistics();
     const bool normalized = architecture == reference_models::Architecture::FloWaveNet;
     // With room for a predicted mel, which overshoots.
     if (normalized ? lowest < -0.5 || highest > 1.5 : lowest < -20 || lowest >= 0 || highest > 8) {
@@ -126,6 +129,7 @@ class NpyMel final : public MelSource {
   }
 
   int64_t mels_;
+  reference_models::AudioConfig audio_;
   std::ifstream file_;
   int64_t data_offset_ = 0;
   at::ScalarType type_ = at::kFloat;

@@ -122,7 +122,7 @@ std::string chart_html(const Chart& chart) {
 
 std::string escape_html(std::string_view text) {
   std::string escaped;
-  for (const char c : text) {
+  for (const char c : valid_utf8(text)) {
     if (std::string_view("&<>\"'").find(c) == std::string_view::npos) {
       escaped += c;
     } else {

@@ -27,7 +27,7 @@ double write_sample(Replica& replica, const Corpus& corpus, const Settings& sett
                     const RunPaths& paths) {
   const auto example = corpus.showcase(settings.validation_frames);
   if (!example) throw Error(corpus.showcase_name() + " is unusable");
-  WavWriter recording(paths.recording());
+  WavWriter recording(paths.recording(), settings.shape.audio.sample_rate);
   recording.write(
       {example->audio.const_data_ptr<float>(), static_cast<size_t>(example->audio.numel())});
   recording.finish();

@@ -23,6 +23,12 @@ PluginOptions plugin_options(const Settings& settings, const reference_models::V
   return options;
 }
 
+std::shared_ptr<reference_models::Vocoder> on_device(
+    std::shared_ptr<reference_models::Vocoder> model, c10::Device device) {
+  model->to(device);
+  return model;
+}
+
 std::string with_commas(int64_t number) {
   std::string digits = std::to_string(number);
   for (auto at = std::ssize(digits) - 3; at > 0; at -= 3) digits.insert(at, 1, ',');
@@ -34,9 +40,7 @@ std::string with_commas(int64_t number) {
 std::shared_ptr<reference_models::Vocoder> seeded_model(const Settings& settings,
                                                         c10::Device device) {
   torch::manual_seed(settings.seed);
-  auto model = reference_models::make_vocoder(settings.shape);
-  model->to(device);
-  return model;
+  return on_device(reference_models::make_vocoder(settings.shape), device);
 }
 
 std::unique_ptr<torch::optim::Optimizer> make_optimizer(const Settings& settings,
@@ -62,9 +66,11 @@ std::vector<std::pair<std::string, double>> StepTimes::per_step(int64_t steps) c
   return phases;
 }
 
-Replica::Replica(const World& world, const Settings& settings, bool quiet)
+Replica::Replica(const World& world, const Settings& settings, bool quiet,
+                 std::shared_ptr<reference_models::Vocoder> start)
     : settings_(settings),
-      model_(seeded_model(settings, world.device())),
+      model_(start ? on_device(std::move(start), world.device())
+                   : seeded_model(settings, world.device())),
       optimizer_(make_optimizer(settings, model_->parameters())),
       plugin_(world, *model_, *optimizer_, plugin_options(settings, *model_, quiet)) {
   if (!settings.capture) return;

@@ -28,7 +28,9 @@ struct StepTimes {
 class Replica {
  public:
   /// Collective. With `quiet`, the parameters that get no gradient are not listed.
-  Replica(const World& world, const Settings& settings, bool quiet = false);
+  /// Rank 0 may give a model to `start` from, in place of a new one.
+  Replica(const World& world, const Settings& settings, bool quiet = false,
+          std::shared_ptr<reference_models::Vocoder> start = nullptr);
 
   reference_models::Vocoder& model() { return *model_; }
   Plugin& plugin() { return plugin_; }

@@ -2,14 +2,17 @@
 
 #include <ATen/Context.h>
 #include <lockstep/ddp/detail/exchange.h>
+#include <lockstep/plugin/saved.h>
 
 #include <cmath>
+#include <nlohmann/json.hpp>
 
 #include "config_file.h"
 #include "saved_model.h"
 #include "training/evaluation.h"
 #include "training/run_log.h"
 #include "training/run_report.h"
+#include "training/starting_weights.h"
 #include "training/step_lines.h"
 
 namespace lockstep::vocoder {
@@ -26,14 +29,14 @@ double lr_factor(const Settings& settings, int64_t updates) {
 class Trainer {
  public:
   Trainer(const World& world, const Settings& settings, const Corpus& corpus, RunPaths paths,
-          Console& console)
+          Console& console, std::shared_ptr<reference_models::Vocoder> start)
       : world_(world),
         settings_(settings),
         corpus_(corpus),
         paths_(std::move(paths)),
         console_(console),
         batches_(corpus, settings, world.rank(), world.size()),
-        replica_(world, settings),
+        replica_(world, settings, /*quiet=*/false, std::move(start)),
         plugin_(replica_.plugin()),
         schedule_(plugin_, [&settings](int64_t updates) { return lr_factor(settings, updates); }),
         lines_(plugin_, [this](const std::string& json) { log_step(json); }) {
@@ -86,9 +89,10 @@ class Trainer {
   }
 
   void add_run_state() {
-    const auto save = [this] {
+    const auto save = [this, notes = model_notes(settings_.shape, corpus_.mel_statistics())] {
       StateDict state{.tensors = {{"best_loss", at::scalar_tensor(best_loss_, at::kDouble)}},
-                      .values = {{"corpus", std::to_string(corpus_.fingerprint())}}};
+                      .values = notes};
+      state.values["corpus"] = std::to_string(corpus_.fingerprint());
       // Only a rescue needs it, and one may interrupt a save.
       if (!std::exchange(saving_, false) || detail::has_failed(world_))
         state.values["line"] = lines_.last();
@@ -105,7 +109,7 @@ class Trainer {
       best_loss_ = state.tensors.at("best_loss").item<double>();
       if (state.values.contains("line")) rescued_line_ = state.values.at("line");
     };
-    plugin_.add_state("run", {save, check, load, Rescue::live});
+    plugin_.add_state(kRunState, {save, check, load, Rescue::live});
   }
 
   void step(const Examples& share) {
@@ -273,15 +277,42 @@ class Trainer {
   int64_t timed_steps_ = 0;
 };
 
+Settings run_settings(const std::string& stored, const std::string& inherited, OptionValues given,
+                      const RunPaths& paths) {
+  if (!stored.empty()) return resume_settings(parse_config(stored, paths.settings()), given);
+  if (!inherited.empty()) given.merge(parse_config(inherited, "--init-from"));
+  return resolve_settings(given);
+}
+
+/// The weights that --init-from names, unless the run has a checkpoint of its own by now.
+std::optional<SavedModel> load_start(const std::string& stored, const OptionValues& given,
+                                     const RunPaths& paths, Console& console) {
+  if (!stored.empty() && !list_saved(paths.checkpoints()).empty()) return std::nullopt;
+  const OptionValues values = stored.empty() ? given : parse_config(stored, paths.settings());
+  if (!values.contains("init-from") || values.at("init-from").empty()) return std::nullopt;
+  SavedModel saved = load_model({values.at("init-from")}, console);
+  if (is_within(saved.source, paths.checkpoints())) {
+    throw UsageError("--init-from names the run in --out, which would be lost; give another --out");
+  }
+  return saved;
+}
+
 }  // namespace
 
 void train(const World& world, const RunPaths& paths, StartMode mode, const OptionValues& given,
            Console& console) {
   std::optional<RunFolder> folder;
-  std::string stored, refusal;
+  std::string stored, inherited, refusal;
+  // Only rank 0 reads it. The plugin sends its weights to the others.
+  std::shared_ptr<reference_models::Vocoder> start;
   world.on_main([&] {
     try {
       stored = folder.emplace(paths, mode).stored_config();
+      if (const auto saved = load_start(stored, given, paths, console)) {
+        inherited = nlohmann::json(inherited_options(saved->model->config(), given)).dump();
+        start =
+            starting_model(*saved, run_settings(stored, inherited, given, paths).shape, console);
+      }
     } catch (const UsageError& error) {
       refusal = error.what();
     }
@@ -289,16 +320,14 @@ void train(const World& world, const RunPaths& paths, StartMode mode, const Opti
   // All ranks refuse in the same words, which a launcher shows once.
   if (refusal = world.broadcast(refusal); !refusal.empty()) throw UsageError(refusal);
   stored = world.broadcast(stored);
-  const Settings settings = stored.empty()
-                                ? resolve_settings(given)
-                                : resume_settings(parse_config(stored, paths.settings()), given);
+  const Settings settings = run_settings(stored, world.broadcast(inherited), given, paths);
   const auto corpus =
       open_corpus(world, settings, [&console](const std::string& line) { console.warn(line); });
   if (world.is_main()) console.say(corpus->summary());
 
   // On a GPU, PyTorch's convolutions use TF32 by default. Ours are matrix products, which do not.
   at::globalContext().setAllowTF32CuBLAS(true);
-  Trainer trainer(world, settings, *corpus, paths, console);
+  Trainer trainer(world, settings, *corpus, paths, console, std::move(start));
   if (mode == StartMode::resume) trainer.resume();
   // Nothing in the folder changes until the settings, the data and the checkpoint have proved good.
   world.on_main([&] { folder->begin(to_config(settings), corpus->held_out_names()); });

@@ -4,22 +4,25 @@
 
 namespace lockstep::reference_models {
 
-inline constexpr int kSampleRate = 22050;
-inline constexpr int64_t kWindow = 1024;
-
 /// Audio [samples] or [batch, samples], with its mel [mels, frames] or [batch, mels, frames].
 struct Example {
   at::Tensor audio;
   at::Tensor mel;
 };
 
-/// The mel features that a model's authors use, for mono fp32 audio at kSampleRate on the CPU.
-/// A clip of n samples has 1 + n / kHop frames. Safe to share among threads.
+/// A model's mel features, for mono fp32 audio at its sample rate on the CPU. Safe to share among
+/// threads.
 class MelFeatures {
  public:
   explicit MelFeatures(const ModelConfig& config);
 
-  static int64_t frames_in(int64_t samples) { return 1 + samples / kHop; }
+  const AudioConfig& audio() const { return audio_; }
+
+  /// These two hold for the default hop and FFT size only; `audio()` has them for any.
+  static int64_t frames_in(int64_t samples) { return AudioConfig{}.frames_in(samples); }
+  static at::Tensor positions(int64_t samples, int64_t first, int64_t count) {
+    return AudioConfig{}.positions(samples, first, count);
+  }
 
   /// The factor by which a clip with this peak is scaled before analysis.
   double gain(double peak) const;
@@ -27,15 +30,11 @@ class MelFeatures {
   /// How many zeros go in front of a clip to align it with its frames.
   int64_t lead(int64_t samples) const;
 
-  /// The indices in a clip of the stretch under frames [first, first + count). Windows are centred
-  /// on their frames, and the clip is mirrored at both ends.
-  static at::Tensor positions(int64_t samples, int64_t first, int64_t count);
-
   /// The mel of a stretch of scaled audio, with one frame for each whole window in it.
   at::Tensor analyze(const at::Tensor& stretch) const;
 
   /// A whole clip, scaled and padded to whole frames, with its mel. Throws UsageError for a clip
-  /// of half a window or less.
+  /// of half the FFT size or less.
   Example operator()(const at::Tensor& clip) const;
 
   /// Frames [first, first + count) of the above, at a cost in proportion to `count`.
@@ -46,6 +45,7 @@ class MelFeatures {
 
  private:
   Architecture architecture_;
+  AudioConfig audio_;
   at::Tensor window_, filters_;
 };
 

@@ -9,10 +9,52 @@
 
 namespace lockstep::reference_models {
 
-/// Audio samples for each mel frame.
+// The authors' sample rate, FFT size and samples for each mel frame, which are the defaults.
+inline constexpr int kSampleRate = 22050;
+inline constexpr int64_t kWindow = 1024;
 inline constexpr int64_t kHop = 256;
 
 enum class Architecture : uint8_t { FloWaveNet, WaveGlow };
+
+/// The audio that a model makes, and how its mel is taken.
+struct AudioConfig {
+  int64_t sample_rate = kSampleRate;
+  int64_t fft_size = kWindow;
+  /// The length of the Hann window; 0 for the FFT's size.
+  int64_t window = 0;
+  int64_t hop = kHop;
+  /// The outer edges of the mel bands in hertz; negative for those of the model's authors.
+  double fmin = -1;
+  double fmax = -1;
+
+  int64_t frames_in(int64_t samples) const { return 1 + samples / hop; }
+
+  /// The indices in a clip of the stretch under frames [first, first + count). Windows are centred
+  /// on their frames, and the clip is mirrored at both ends.
+  at::Tensor positions(int64_t samples, int64_t first, int64_t count) const;
+
+  bool operator==(const AudioConfig&) const = default;
+};
+
+/// How the mel is brought to the audio's rate.
+enum class Upsampling : uint8_t {
+  /// By the authors' layers.
+  random,
+  /// By the same layers, which start by repeating each frame.
+  repeat,
+  /// By linear interpolation, with no parameters and far less work. WaveGlow only.
+  fixed,
+};
+
+/// What the flow may assume of the audio, given its mel, before it has learned anything.
+enum class Prior : uint8_t {
+  /// White noise of deviation 1, as in the authors' models.
+  standard,
+  /// Noise as loud as the frame (Lee et al., PriorGrad; arXiv 2106.06406).
+  energy,
+  /// Noise with the frame's spectrum, by linear prediction.
+  spectrum,
+};
 
 /// The shape of a vocoder. The defaults are FloWaveNet's `tiny` preset.
 struct ModelConfig {
@@ -34,11 +76,20 @@ struct ModelConfig {
   int64_t early_size = 2;
   int64_t kernel = 3;
 
+  AudioConfig audio{};
+  Upsampling upsampling = Upsampling::random;
+  Prior prior = Prior::standard;
+  /// The flow models x[t] - pre_emphasis * x[t - 1]. The loss is still that of x.
+  double pre_emphasis = 0;
+
   /// `name` is tiny, small or paper. Throws UsageError for any other.
   static ModelConfig preset(Architecture architecture, const std::string& name);
 
   /// Throws UsageError, naming the setting, if no model has this shape.
   void check() const;
+
+  /// `audio`, with values in place of the defaults that depend on other settings.
+  AudioConfig resolved_audio() const;
 
   /// The models fold time into channels, so the number of frames must be a multiple of this.
   int64_t frame_multiple() const;
@@ -47,7 +98,7 @@ struct ModelConfig {
 };
 
 /// A normalising flow from audio to noise, conditioned on a mel spectrogram. Audio and noise are
-/// [batch, samples], and the mel is [batch, mels, frames], with samples = frames * kHop.
+/// [batch, samples], and the mel is [batch, mels, frames], with samples = frames * the hop.
 ///
 /// Convolutions run in autocast's type where autocast is on, and otherwise in the type of their
 /// weights. Likelihood arithmetic and all results are fp32 (fp64 for fp64 weights).

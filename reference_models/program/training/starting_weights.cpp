@@ -1,0 +1,63 @@
+#include "training/starting_weights.h"
+
+#include <lockstep/core/error.h>
+
+#include "weights.h"
+
+namespace lockstep::vocoder {
+namespace {
+
+using reference_models::ModelConfig;
+
+/// Such as "--width 64, not 32", for each option that `source` has otherwise than `wanted`.
+std::string differences(const OptionValues& source, const OptionValues& wanted) {
+  std::vector<std::string> parts;
+  for (const auto& [name, value] : source) {
+    if (!wanted.contains(name) || wanted.at(name) == value) continue;
+    parts.push_back(c10::str("--", name, ' ', value, ", not ", wanted.at(name)));
+  }
+  return c10::Join("; ", parts);
+}
+
+}  // namespace
+
+OptionValues inherited_options(const ModelConfig& source, const OptionValues& given) {
+  OptionValues values = model_options(source);
+  if (given.contains("model") && lowercase(trim(given.at("model"))) != values.at("model")) {
+    throw UsageError("--model is " + given.at("model") + ", but --init-from holds a " +
+                     values.at("model") + "; leave --model out");
+  }
+  if (given.contains("preset")) {
+    for (const char* size : {"flows", "layers", "width", "blocks", "split-every"})
+      values.erase(size);
+  }
+  // A preset also holds the rate and the crop that suit a model of its size.
+  for (const char* preset : {"small", "paper"}) {
+    if (source.width >= ModelConfig::preset(source.architecture, preset).width)
+      values["preset"] = preset;
+  }
+  return values;
+}
+
+std::shared_ptr<reference_models::Vocoder> starting_model(const SavedModel& source,
+                                                          const ModelConfig& shape,
+                                                          Console& console) {
+  const ModelConfig& old = source.model->config();
+  Tensors weights;
+  for (const auto& parameter : source.model->named_parameters())
+    weights[parameter.key()] = *parameter;
+  auto model = reference_models::make_vocoder(shape);
+  try {
+    assign_weights(*model, weights);
+  } catch (const UsageError&) {
+    throw UsageError("the weights in " + source.source.string() + " do not fit: they have " +
+                     differences(model_options(old), model_options(shape)) +
+                     ". Leave out --preset and the options that set the model's shape or its hop");
+  }
+  const std::string changes = differences(unseen_options(old), unseen_options(shape));
+  console.say("starting from the weights in " + source.source.string() +
+              (changes.empty() ? "" : ", which were trained with " + changes));
+  return model;
+}
+
+}  // namespace lockstep::vocoder

@@ -1,0 +1,105 @@
+// Recordings as they are really saved: each gives the clean file's result, or is named with the
+// cause.
+
+#include "data/audio_file.h"
+#include "data/mel_source.h"
+#include "process.h"
+
+namespace lockstep::vocoder {
+namespace {
+
+class Recordings : public Program {
+ protected:
+  /// The bytes of a WAV file, with other values in its two size fields.
+  static std::string with_sizes(std::string wav, uint32_t riff, uint32_t data) {
+    wav.replace(4, 4, reinterpret_cast<const char*>(&riff), 4);
+    return wav.replace(wav.find("data") + 4, 4, reinterpret_cast<const char*>(&data), 4);
+  }
+
+  static bool is_cut(const fs::path& path) { return open_recording(path, {})->findings().cut; }
+};
+
+TEST_F(Recordings, ChannelsInOppositePhaseDoNotCancel) {
+  at::manual_seed(0);
+  // The silence is longer than a block, so no look at the start would do.
+  const auto x = at::cat({at::zeros({40000}), chord(1)});
+  const auto other = at::cat({at::zeros({40000}), chord(1, 22050, 317)});
+  for (const auto& [channels, mixed] :
+       std::vector<std::pair<std::vector<at::Tensor>, at::Tensor>>{{{x, -x}, x},
+                                                                   {{x * 0.5, -x}, x * 0.75},
+                                                                   {{x * 0, x, -x}, x * 2 / 3},
+                                                                   {{x + 0.3, 0.3 - x}, x},
+                                                                   {{x, other}, (x + other) / 2}}) {
+    const auto sound = at::stack(channels, 1);
+    const auto path = put_sound("x.wav", sound + at::randn_like(sound) / 32768);
+    EXPECT_LT((read_sound(path) - mixed).abs().max().item<double>(), 5.0 / 32768);
+  }
+}
+
+TEST_F(Recordings, ACutFileIsNamedInEveryFormatAndAWholeOneIsNot) {
+  at::manual_seed(0);
+  const auto sound = chord(4) + at::randn({88200}) * 0.02;
+  for (const int format : {SF_FORMAT_WAV | SF_FORMAT_PCM_16, SF_FORMAT_WAVEX | SF_FORMAT_FLOAT,
+                           SF_FORMAT_AIFF | SF_FORMAT_PCM_24, SF_FORMAT_AU | SF_FORMAT_PCM_16,
+                           SF_FORMAT_W64 | SF_FORMAT_PCM_16, SF_FORMAT_RF64 | SF_FORMAT_PCM_16}) {
+    const std::string bytes = contents(put_sound("whole", sound, 22050, format));
+    EXPECT_FALSE(is_cut(folder / "whole")) << format;
+    EXPECT_TRUE(is_cut(put("half", bytes.substr(0, bytes.size() / 2)))) << format;
+  }
+
+  const std::string wav = contents(folder / "clips/8.wav");
+  put("clips/8.wav", wav.substr(0, wav.size() / 2));
+  const Outcome trained = succeed("train" + kQuick + "--steps 1 --out run", 2);
+  EXPECT_THAT(trained.errors, HasSubstr("8.wav is cut short"));
+  EXPECT_EQ(std::ranges::count(trained.errors, '\n'), 1) << trained;
+  EXPECT_THAT(
+      succeed("synthesize --device cpu --checkpoint run --input clips/8.wav --out o.wav").errors,
+      HasSubstr("8.wav is cut short"));
+}
+
+TEST_F(Recordings, AStreamedWavIsReadWholeOrNamed) {
+  const fs::path clean = folder / "clips/8.wav";
+  for (const auto& [riff, data] :
+       {std::pair{0xFFFFFFFFU, 0xFFFFFFFFU}, {0x7FFFF024U, 0x7FFFF000U}}) {
+    const auto path = put("piped.wav", with_sizes(contents(clean), riff, data));
+    EXPECT_TRUE(read_sound(path).equal(read_sound(clean)));
+    EXPECT_FALSE(is_cut(path));
+  }
+  for (const uint32_t riff : {0U, 36U, 0xFFFFFFFFU}) {
+    EXPECT_THAT(
+        usage_error([&] { read_sound(put("open.wav", with_sizes(contents(clean), riff, 0))); }),
+        HasSubstr("header gives the audio a size of 0"));
+  }
+}
+
+TEST_F(Recordings, TooLongAnInputIsRefusedFromItsHeader) {
+  // Decoding would stop at the first sample, with another message.
+  const auto path =
+      put_sound("long.wav", at::full({1}, NAN), 4000, SF_FORMAT_WAV | SF_FORMAT_FLOAT);
+  const uint32_t bytes = 25 * 3600 * 4000 * 4;
+  const auto header = static_cast<uint32_t>(fs::file_size(path) - 4);
+  put("long.wav", with_sizes(contents(path), header - 8 + bytes, bytes));
+  fs::resize_file(path, header + bytes);
+  EXPECT_THAT(usage_error([&] { open_recording(path, {}); }), HasSubstr("it lasts 25 hours"));
+  EXPECT_THAT(usage_error([&] { check_input_length(14.0 * 3600 * 44100, 44100); }),
+              HasSubstr("13.5 hours"));
+}
+
+TEST_F(Recordings, NamesThatAreNotUtf8TrainResumeAndLeaveValidFiles) {
+  for (int n = 0; n < 9; ++n) {
+    fs::rename(folder / c10::str("clips/", n, ".wav"),
+               folder / c10::str("clips/\xE9t\xE9", n, ".wav"));
+  }
+  fs::rename(folder / "clips", folder / "caf\xE9");
+  succeed("train" + kQuick + "--data caf\xE9 --steps 1 --out \xE0", 2);
+  succeed("train --device cpu --resume --steps 2 --out \xE0", 2);
+  succeed("train --device cpu --config \xE0/settings.json --init-from \xE0 --out again");
+  for (const char* name : {"\xE0/report.html", "again/report.html", "again/settings.json"}) {
+    const std::string text = contents(folder / name);
+    EXPECT_EQ(text.find_first_of("\xE0\xE9"), std::string::npos) << name;
+  }
+  EXPECT_THAT(contents(folder / "again/report.html"), HasSubstr("caf\uFFFD"));
+}
+
+}  // namespace
+}  // namespace lockstep::vocoder
