@@ -6,6 +6,7 @@
 #include <lockstep/plugin/saved.h>
 
 #include <fstream>
+#include <nlohmann/json.hpp>
 
 #include "settings.h"
 #include "training/run_folder.h"
@@ -84,16 +85,46 @@ weights = saved.get("state_dict", saved)
 safetensors.torch.save_file({k: v.contiguous() for k, v in weights.items()}, sys.argv[2])
 END
 
-docs/vocoder.md covers a whole pickled model, as WaveGlow's authors save, and other features than theirs)";
+For a whole pickled model, or one with another sample rate or hop, see docs/vocoder-inputs.md)";
 
-SavedModel load_file(const fs::path& file) {
+/// The notes of a checkpoint's model.safetensors are in the manifest beside it.
+OptionValues notes_beside(const fs::path& file) {
+  if (file.filename() != "model.safetensors") return {};
+  const auto manifest =
+      nlohmann::json::parse(std::ifstream(file.parent_path() / "manifest.json"), nullptr, false);
+  OptionValues notes;
+  if (!manifest.contains("values")) return notes;
+  const std::string prefix = c10::str("state/", kRunState, "/");
+  for (const auto& [key, value] : manifest["values"].items()) {
+    if (key.starts_with(prefix) && value.is_string()) notes[key.substr(prefix.size())] = value;
+  }
+  return notes;
+}
+
+SavedModel load_file(const fs::path& file, Console& console) {
+  StateDict state;
   try {
-    const StateDict state = read_safetensors(file);
-    return build_model(state.tensors, state.values, file);
+    state = read_safetensors(file);
   } catch (const CheckpointError&) {
     if (is_pytorch_file(file)) throw UsageError(file.string() + kConversion);
     throw;
   }
+  state.values.merge(notes_beside(file));
+  SavedModel saved = build_model(state.tensors, state.values, file);
+  const auto& shape = saved.model->config();
+  if (shape.upsampling == reference_models::Upsampling::fixed && !state.values.contains("prior")) {
+    throw UsageError(file.string() +
+                     " has lost the metadata with its prior and audio settings; make it with "
+                     "lockstep-vocoder export, and keep the metadata if you save it again");
+  }
+  std::string assumed;
+  for (const auto& [name, value] : unseen_options(shape)) {
+    if (!state.values.contains(name)) assumed += c10::str(" --", name, ' ', value);
+  }
+  if (!assumed.empty()) {
+    console.say(file.string() + " does not say how it was trained; assuming" + assumed);
+  }
+  return saved;
 }
 
 }  // namespace
@@ -117,7 +148,7 @@ SavedModel load_model(const ModelChoice& choice, Console& console) {
       throw UsageError("--best and --average need a run, and " + choice.path.string() +
                        " is a file");
     }
-    return load_file(choice.path);
+    return load_file(choice.path, console);
   } catch (const CheckpointError& unreadable) {
     throw UsageError(unreadable.what());
   }

@@ -183,7 +183,8 @@ std::vector<Setting> setting_table(Settings& s) {
       {"Model", "pre-emphasis", RealField{&s.shape.pre_emphasis, 0, 0.99},
        "Model each sample less this much of the one before", kUnseen},
       {"Model", "init-from", PathField{&s.init_from},
-       "Start from the weights of a run, a checkpoint or a safetensors file", kTrainOnly | kOwn},
+       "Start from the weights of a run, a checkpoint or a safetensors file",
+       kFree | kTrainOnly | kOwn},
 
       {"Training", "steps", period(s.steps), "The step to stop at", kFree},
       {"Training", "batch-size", IntegerField{&s.batch_size, 1, 65536},

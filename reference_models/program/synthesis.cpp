@@ -31,8 +31,8 @@ double default_temperature(const reference_models::ModelConfig& model) {
   return model.architecture == reference_models::Architecture::WaveGlow ? 0.6 : 0.8;
 }
 
-void synthesize_wav(reference_models::Vocoder& model, MelSource& mel, const fs::path& out,
-                    const SynthesisOptions& options) {
+int64_t synthesize_wav(reference_models::Vocoder& model, MelSource& mel, const fs::path& out,
+                       const SynthesisOptions& options) {
   const at::NoGradGuard no_grad;
   const auto device = model.parameters().front().device();
   const auto [frames, lead, samples] = mel.extent();
@@ -42,6 +42,7 @@ void synthesize_wav(reference_models::Vocoder& model, MelSource& mel, const fs::
 
   const int64_t hop = model.config().audio.hop;
   WavWriter wav(out, model.config().audio.sample_rate);
+  int64_t clipped = 0;
   for (int64_t first = 0; first < frames; first += chunk) {
     const int64_t begin = std::max<int64_t>(first - context, 0);
     const int64_t end = std::min(first + chunk + context, round_up(frames, multiple));
@@ -57,9 +58,11 @@ void synthesize_wav(reference_models::Vocoder& model, MelSource& mel, const fs::
       throw Error(c10::str("synthesis gave NaN or infinity from frame ", first,
                            " on; lower the temperature, or take another checkpoint"));
     }
+    clipped += (kept.abs() > 1).sum().item<int64_t>();
     wav.write({kept.const_data_ptr<float>(), static_cast<size_t>(kept.numel())});
   }
   wav.finish();
+  return clipped;
 }
 
 double mel_distance(MelSource& target, const fs::path& wav,

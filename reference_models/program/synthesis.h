@@ -16,9 +16,10 @@ struct SynthesisOptions {
 /// What the model's authors use. A prior has the right loudness at 1.
 double default_temperature(const reference_models::ModelConfig& model);
 
-/// Streams the sound of `mel` to a WAV file. Throws Error if the model's output is not finite.
-void synthesize_wav(reference_models::Vocoder& model, MelSource& mel, const fs::path& out,
-                    const SynthesisOptions& options);
+/// Streams the sound of `mel` to a WAV file. Returns how many samples were clipped. Throws Error if
+/// the model's output is not finite.
+int64_t synthesize_wav(reference_models::Vocoder& model, MelSource& mel, const fs::path& out,
+                       const SynthesisOptions& options);
 
 /// The mean absolute difference in decibels between `target` and the mel of `wav` at its own level.
 double mel_distance(MelSource& target, const fs::path& wav,

@@ -12,7 +12,7 @@ namespace {
 void synthesize_file(const SavedModel& saved, MelSource& mel, const SynthesisJob& job,
                      const SynthesisOptions& options, Console& console) {
   const auto& shape = saved.model->config();
-  if (mel.findings().cut) console.warn(job.input.string() + kCutWarning);
+  if (!mel.findings().warning.empty()) console.warn(mel.findings().warning);
   if (const auto& statistics = mel.findings().statistics) {
     if (const auto doubt = scale_doubt(*statistics, saved.statistics, shape.architecture)) {
       console.warn("warning: " + job.input.string() + ": " + *doubt);
@@ -20,12 +20,17 @@ void synthesize_file(const SavedModel& saved, MelSource& mel, const SynthesisJob
   }
   prepare_folder(fs::absolute(job.out).parent_path());
   const Stopwatch watch;
-  synthesize_wav(*saved.model, mel, job.out, options);
+  const int64_t clipped = synthesize_wav(*saved.model, mel, job.out, options);
   const double taken = watch.seconds();
   const int64_t samples = mel.extent().samples;
   const double length = static_cast<double>(samples) / static_cast<double>(shape.audio.sample_rate);
   console.say(c10::str("wrote ", job.out.string(), ": ", fixed(length, 2), " s of audio in ",
                        fixed(taken, 2), " s, real-time factor ", significant(taken / length)));
+  if (clipped > samples / 20) {
+    console.warn(c10::str("warning: ", 100 * clipped / samples, "% of ", job.out.string(),
+                          " is clipped. The model is barely trained, the temperature is too high, "
+                          "or the input is not what the model was trained on"));
+  }
   if (samples > shape.audio.fft_size / 2) {
     const double distance = mel_distance(*open_mel(job.input, shape), job.out, shape);
     console.say("mel distance " + fixed(distance, 2) + " dB");

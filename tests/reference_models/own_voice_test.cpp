@@ -1,5 +1,6 @@
 // From weights that exist to a folder of sound in another voice.
 
+#include <lockstep/plugin/safetensors.h>
 #include <lockstep/plugin/saved.h>
 #include <lockstep/reference_models/features.h>
 
@@ -42,7 +43,9 @@ TEST_F(OwnVoice, ARunStartsFromExactlyTheWeightsAndFeaturesItIsGiven) {
     succeed("export --checkpoint base --out base.safetensors");
     const SavedModel base = load("base");
     EXPECT_EQ(base.model->config().audio.sample_rate, 16000);
-    for (const char* source : {"base", "base/checkpoints/step-00000003", "base.safetensors"}) {
+    for (const char* source :
+         {"base", "base/checkpoints/step-00000003",
+          "base/checkpoints/step-00000003/model.safetensors", "base.safetensors"}) {
       EXPECT_EQ(load(source).model->config(), base.model->config()) << source;
       EXPECT_EQ(load(source).statistics->mean, base.statistics->mean) << source;
     }
@@ -74,7 +77,8 @@ TEST_F(OwnVoice, FineTunesAtAnotherRateResumesAndResynthesisesAFolder) {
   fs::remove_all(folder / "run/checkpoints");
   succeed("train --device cpu --resume --steps 3 --out run", 2);
   fs::remove(folder / "base.safetensors");
-  succeed(start + "--resume --steps 6 --out run", 2);
+  expect_refused(start + "--resume --init-from base --out run", "did not start from base");
+  succeed(start + "--resume --init-from ./base.safetensors --steps 6 --out run", 2);
   EXPECT_THAT(
       column("run/metrics.jsonl", "loss"),
       ::testing::Pointwise(::testing::DoubleNear(1e-4), column("whole/metrics.jsonl", "loss")));
@@ -98,6 +102,27 @@ TEST_F(OwnVoice, WeightsThatDoNotFitAreRefusedAndNothingIsLost) {
   expect_refused(tune + "--init-from absent --out run", "No such file", 2);
   EXPECT_FALSE(fs::exists(folder / "run"));
   EXPECT_EQ(list_saved(folder / "base/checkpoints").size(), 1);
+}
+
+TEST_F(OwnVoice, DefaultsThatFollowedTheOldAudioFollowTheNew) {
+  succeed("train" + kQuick + "--steps 1 --out base");
+  succeed(tune + "--init-from base --sample-rate 8000 --fft-size 512 --steps 1 --out run");
+  EXPECT_EQ(load("run").model->config().audio,
+            (reference_models::AudioConfig{8000, 512, 512, 256, 125, 4000}));
+  EXPECT_THAT(succeed(synthesize + "--input voice/0.wav --temperature 10 --out o.wav").errors,
+              HasSubstr("of o.wav is clipped"));
+}
+
+TEST_F(OwnVoice, WeightsWithoutTheirNotesAreNotTakenInSilence) {
+  const auto stripped = [&](const ModelConfig& config) {
+    export_model({lively_model(config), {}, {}}, folder / "w");
+    write_safetensors(folder / "w", {.tensors = read_safetensors(folder / "w").tensors});
+    return "export --checkpoint w --out x";
+  };
+  EXPECT_THAT(succeed(stripped(test_models()[1])).out,
+              ::testing::ContainsRegex("assuming.* --sample-rate 22050"));
+  expect_refused(stripped(variant_models()[4]), "has lost the metadata");
+  expect_refused(stripped(variant_models()[0]), "for a hop of 256");
 }
 
 TEST_F(OwnVoice, ResamplingIsMentionedOnce) {

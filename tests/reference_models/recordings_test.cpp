@@ -16,7 +16,9 @@ class Recordings : public Program {
     return wav.replace(wav.find("data") + 4, 4, reinterpret_cast<const char*>(&data), 4);
   }
 
-  static bool is_cut(const fs::path& path) { return open_recording(path, {})->findings().cut; }
+  static bool is_cut(const fs::path& path) {
+    return open_recording(path, {})->findings().warning.find("cut short") != std::string::npos;
+  }
 };
 
 TEST_F(Recordings, ChannelsInOppositePhaseDoNotCancel) {
@@ -70,6 +72,18 @@ TEST_F(Recordings, AStreamedWavIsReadWholeOrNamed) {
         usage_error([&] { read_sound(put("open.wav", with_sizes(contents(clean), riff, 0))); }),
         HasSubstr("header gives the audio a size of 0"));
   }
+}
+
+TEST_F(Recordings, AStaleHeaderAndUnscaledFloatsAreNamed) {
+  const std::string wav = contents(put_sound("clean.wav", chord(1)));
+  const auto warning = [&](const std::string& bytes) {
+    return open_recording(put("x.wav", bytes), {})->findings().warning;
+  };
+  EXPECT_THAT(warning(with_sizes(wav, 16036, 16000)), HasSubstr("longer than its header says"));
+  EXPECT_EQ(warning(wav + "TAG" + std::string(125, ' ')), "");
+  const auto loud = put_sound("loud.wav", chord(1) * 32768, 22050, SF_FORMAT_WAV | SF_FORMAT_FLOAT);
+  EXPECT_THAT(usage_error([&] { open_recording(loud, test_models()[1]); }),
+              HasSubstr("far above full scale"));
 }
 
 TEST_F(Recordings, TooLongAnInputIsRefusedFromItsHeader) {

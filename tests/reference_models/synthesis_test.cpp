@@ -80,6 +80,7 @@ TEST_F(Synthesis, AMelOnAnotherScaleIsDoubtedAndRealSpeechIsNot) {
         EXPECT_TRUE(doubted((mel - mel.min()) / (mel.max() - mel.min()) * 8 - 4));
         EXPECT_TRUE(doubted((mel - mel.mean()) / mel.std()));
         EXPECT_TRUE(doubted(mel / std::log(10)));
+        EXPECT_TRUE(doubted(mel * 2 - mel.mean()));
       }
     }
   }

@@ -21,7 +21,9 @@ using SoundFile = std::unique_ptr<SNDFILE, decltype(&sf_close)>;
 
 constexpr int kLowestRate = 4000;
 constexpr int kHighestRate = 768000;
-constexpr uintmax_t kLongestHeader = 1024;
+constexpr int64_t kLongestHeader = 1024;
+/// Lossy codecs overshoot full scale a little; unscaled integers in a float file, by far.
+constexpr double kLoudestPeak = 16;
 constexpr int64_t kBlockValues = 1 << 15;
 
 /// libsndfile keeps the reason for a failed open in a global.
@@ -34,27 +36,34 @@ SoundFile open_sound(const fs::path& path, int mode, SF_INFO& info, std::string&
   return file;
 }
 
-/// libsndfile reads what is left of a cut file without an error, but logs "data : 100 (should be
-/// 50)".
-bool header_promises_more(SNDFILE* file) {
+constexpr const char* kCut =
+    " is cut short, as by a copy that failed; using the part that is there";
+constexpr const char* kOverlong =
+    " is much longer than its header says, as when a recorder is cut off; using the stated part. "
+    "`sox --ignore-length IN OUT` recovers the rest";
+
+/// One of the above, or null. libsndfile reads such files without an error, but logs each size in
+/// the header, as in "data : 100 (should be 50)".
+const char* size_mismatch(SNDFILE* file, int64_t file_bytes) {
   constexpr std::array<std::string_view, 8> kSizes{"RIFF", "RIFX", "riff", "Riff size",
                                                    "FORM", "data", "SSND", "Data Size"};
   std::array<char, 4096> log{};
   sf_command(file, SFC_GET_LOG_INFO, log.data(), log.size());
   std::istringstream lines(log.data());
   for (std::string line; std::getline(lines, line);) {
+    const auto name = trim(std::string_view(line).substr(0, line.find(':')));
+    if (std::ranges::count(kSizes, name) == 0) continue;
     int64_t stated = 0;
     int64_t present = 0;
-    if (std::ranges::count(kSizes, trim(std::string_view(line).substr(0, line.find(':')))) == 0 ||
-        std::sscanf(line.c_str(), "%*[^:]: %" SCNd64 " (should be %" SCNd64, &stated, &present) !=
-            2) {
-      continue;
-    }
-    // Programs that write to a pipe state a size near 2 or 4 GiB, and some miscount the header.
-    const bool is_placeholder = stated >= 0x7F000000 && stated <= int64_t{0x1000000FF};
-    if (stated > present + 256 && !is_placeholder) return true;
+    const int found =
+        std::sscanf(line.c_str(), "%*[^:]: %" SCNd64 " (should be %" SCNd64, &stated, &present);
+    // Programs that write to a pipe state almost nothing, or a size near 2 or 4 GiB.
+    if (stated < 64 || (stated >= 0x7F000000 && stated <= int64_t{0x1000000FF})) continue;
+    // Some miscount the header, and some append tags.
+    if (found == 2 && stated > present + 256) return kCut;
+    if (name == "RIFF" && file_bytes > stated + stated / 20 + 4096) return kOverlong;
   }
-  return false;
+  return nullptr;
 }
 
 /// -1 for each channel that is in opposite phase to the first loud one, and otherwise 1.
@@ -92,6 +101,11 @@ bool has_audio_extension(std::string_view name) {
          std::ranges::count(kExtensions, lowercase(name.substr(dot))) > 0;
 }
 
+void check_peak(double peak, double gain) {
+  if (peak * gain <= kLoudestPeak) return;
+  throw BadAudio("its peak of " + significant(peak, 5) + " is far above full scale, which is 1");
+}
+
 struct AudioReader::Decoder {
   fs::path path;
   double rate;
@@ -100,7 +114,7 @@ struct AudioReader::Decoder {
   std::unique_ptr<soxr, decltype(&soxr_delete)> resampler{nullptr, soxr_delete};
   std::vector<float> signs{}, block{};
   int64_t decoded = 0;
-  bool cut = false;
+  const char* flaw = nullptr;
 
   double ratio() const { return rate / info.samplerate; }
 
@@ -121,7 +135,7 @@ struct AudioReader::Decoder {
     block.resize(frames);
     decoded += frames;
     // An MP3's stated length may be an estimate.
-    if (frames == 0 && decoded < info.frames - info.frames / 20) cut = true;
+    if (frames == 0 && decoded < info.frames - info.frames / 20) flaw = kCut;
     if (!std::ranges::all_of(block, [](float x) { return std::isfinite(x); })) {
       throw BadAudio("it holds samples that are NaN or infinite");
     }
@@ -170,13 +184,13 @@ AudioReader::AudioReader(const fs::path& path, int64_t rate)
     throw BadAudio(c10::str("its rate of ", file_rate(), " Hz is outside ", kLowestRate, " to ",
                             kHighestRate, " Hz"));
   }
-  if (const auto bytes = fs::file_size(path, error);
-      decoder_->info.frames == 0 && bytes > kLongestHeader) {
+  const auto bytes = static_cast<int64_t>(fs::file_size(path, error));
+  if (decoder_->info.frames == 0 && bytes > kLongestHeader) {
     throw BadAudio(c10::str("its header gives the audio a size of 0 although the file has ", bytes,
                             " bytes, as when it is streamed or a recorder is cut off; rewrite it "
                             "with `ffmpeg -i IN OUT` or `sox --ignore-length IN OUT`"));
   }
-  decoder_->cut = header_promises_more(decoder_->file.get());
+  decoder_->flaw = size_mismatch(decoder_->file.get(), bytes);
   // A stream that was encoded through a pipe, or cut off, does not state its length.
   if (decoder_->info.frames == SF_COUNT_MAX) {
     Decoder counter{path, decoder_->rate};
@@ -187,7 +201,7 @@ AudioReader::AudioReader(const fs::path& path, int64_t rate)
     } while (!counter.block.empty());
     decoder_->info.frames = counter.decoded;
     // Ogg states it on its last page, also in a pipe.
-    decoder_->cut = (decoder_->info.format & SF_FORMAT_TYPEMASK) == SF_FORMAT_OGG;
+    if ((decoder_->info.format & SF_FORMAT_TYPEMASK) == SF_FORMAT_OGG) decoder_->flaw = kCut;
   }
 }
 
@@ -202,8 +216,8 @@ int64_t AudioReader::file_rate() const {
   return decoder_->info.samplerate;
 }
 
-bool AudioReader::is_cut() const {
-  return decoder_->cut;
+std::string AudioReader::warning() const {
+  return decoder_->flaw != nullptr ? decoder_->path.string() + decoder_->flaw : "";
 }
 
 bool AudioReader::read(std::vector<float>& samples) {

@@ -19,9 +19,8 @@ class BadAudio : public UsageError {
 /// Whether the extension, in any letter case, is that of an audio format.
 bool has_audio_extension(std::string_view name);
 
-/// What follows a file's name in the warning for AudioReader::is_cut().
-inline constexpr const char* kCutWarning =
-    " is cut short, as by a copy that failed; using the part that is there";
+/// Throws BadAudio for a peak that only unscaled integers in a file of floats can have.
+void check_peak(double peak, double gain);
 
 /// Streams any file that libsndfile reads as mono samples at `rate`. Throws BadAudio.
 class AudioReader {
@@ -33,8 +32,9 @@ class AudioReader {
   int64_t declared_samples() const;
   int64_t file_rate() const;
 
-  /// Whether the file ends before its header says. Of an MP3, that is known only at the end.
-  bool is_cut() const;
+  /// A line for the user if the file holds less audio than its header says, or more; else empty.
+  /// Of an MP3, that is known only at the end.
+  std::string warning() const;
 
   /// Appends the next block to `samples`. Returns false once nothing is left.
   bool read(std::vector<float>& samples);

@@ -15,8 +15,6 @@ using reference_models::Example;
 
 /// Below the smallest step of 16-bit audio.
 constexpr double kSilentPeak = 2e-5;
-/// Lossy codecs overshoot full scale a little; unscaled integers in a float file, by far.
-constexpr double kLoudestPeak = 16;
 constexpr size_t kMaxStandIns = 100;
 constexpr size_t kStatisticsClips = 32;
 constexpr int64_t kStatisticsFrames = 512;
@@ -81,7 +79,7 @@ std::vector<int64_t> Corpus::screen(const ScreeningTeam& team) const {
     measure_usable([&](size_t clip) {
       if (repeated[clip]) throw BadAudio("it is listed more than once");
       const AudioReader reader(path_of(clip), rate);
-      if (reader.is_cut()) log_(path_of(clip).string() + kCutWarning);
+      if (!reader.warning().empty()) log_(reader.warning());
       check_length(reader.declared_samples());
       if (reader.file_rate() != rate) ++resampled;
       return reader.declared_samples();
@@ -163,19 +161,17 @@ at::Tensor Corpus::decode(size_t clip, bool screening) const {
     samples = generate_speech(static_cast<int64_t>(clip), rate);
   } else {
     AudioReader reader(path_of(clip), rate);
-    const bool told = reader.is_cut();
+    const std::string told = reader.warning();
     while (reader.read(samples) && std::ssize(samples) <= kMaxClipSeconds * rate) {
     }
-    if (screening && !told && reader.is_cut()) log_(path_of(clip).string() + kCutWarning);
+    if (screening && reader.warning() != told) log_(reader.warning());
   }
   check_length(std::ssize(samples));
   auto audio = at::from_blob(samples.data(), {std::ssize(samples)}, at::kFloat).clone();
   const auto [lowest, highest] = std::ranges::minmax(samples);
   if (highest - lowest < kSilentPeak) throw BadAudio("it is silent");
   const double peak = std::max(-lowest, highest);
-  if (peak * features_.gain(peak) > kLoudestPeak) {
-    throw BadAudio("its peak of " + significant(peak, 5) + " is far above full scale, which is 1");
-  }
+  check_peak(peak, features_.gain(peak));
 
   // Shuffled access gains nothing from eviction.
   const std::lock_guard lock(mutex_);

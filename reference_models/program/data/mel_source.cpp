@@ -29,9 +29,10 @@ class RecordingMel final : public MelSource {
                               audio.fft_size / 2 + 1));
     }
     gain_ = scale ? features_.gain(peak) : 1;
+    check_peak(peak, gain_);
     extent_ = {audio.frames_in(samples), features_.lead(samples), samples};
     findings_.resampled = survey.file_rate() != audio.sample_rate;
-    findings_.cut = survey.is_cut();
+    findings_.warning = survey.warning();
   }
 
   at::Tensor read(int64_t first, int64_t count) override {

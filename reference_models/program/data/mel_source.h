@@ -20,7 +20,9 @@ class MelSource {
 
   /// What opening the file found, for the user to be told.
   struct Findings {
-    bool resampled = false, cut = false;
+    bool resampled = false;
+    /// AudioReader::warning().
+    std::string warning;
     /// Only of a mel that another program made.
     std::optional<MelStatistics> statistics;
   };

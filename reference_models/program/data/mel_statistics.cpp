@@ -12,8 +12,9 @@ namespace {
 constexpr MelStatistics kFloWaveNetSpeech{0.41, 0.33};
 constexpr MelStatistics kWaveGlowSpeech{-5.2, 2.1};
 
-/// log10 in place of ln narrows a mel 2.3 times.
-constexpr double kWidestRatio = 1.8;
+/// log10 in place of ln narrows a mel 2.3 times, and power in place of magnitude widens it 1.8
+/// times.
+constexpr double kWidestRatio = 1.5;
 
 }  // namespace
 
@@ -55,7 +56,7 @@ std::optional<std::string> scale_doubt(const MelStatistics& given,
       fixed(usual.deviation, 2), trained ? " of the training mels" : " of usual speech",
       ". A mel on another scale gives noise, so undo any normalisation: the model takes ",
       waveglow ? "natural logarithms of magnitudes" : "decibels scaled to between 0 and 1",
-      ", as docs/vocoder.md defines");
+      ", as docs/vocoder-inputs.md defines");
 }
 
 }  // namespace lockstep::vocoder

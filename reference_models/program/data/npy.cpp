@@ -117,7 +117,7 @@ class NpyMel final : public MelSource {
                        significant(highest) + ", but " +
                        (normalized ? "FloWaveNet takes decibels scaled to between 0 and 1"
                                    : "WaveGlow takes log magnitudes, from -11.5 to about 2") +
-                       "; docs/vocoder.md defines the features");
+                       "; docs/vocoder-inputs.md defines the features");
     }
   }
 

@@ -31,6 +31,13 @@ OptionValues inherited_options(const ModelConfig& source, const OptionValues& gi
     for (const char* size : {"flows", "layers", "width", "blocks", "split-every"})
       values.erase(size);
   }
+  // What followed the old FFT size or sample rate follows the new one.
+  ModelConfig plain = source;
+  plain.audio.window = 0;
+  plain.audio.fmax = -1;
+  for (const char* name : {"window", "fmax"}) {
+    if (model_options(plain).at(name) == values.at(name)) values.erase(name);
+  }
   // A preset also holds the rate and the crop that suit a model of its size.
   for (const char* preset : {"small", "paper"}) {
     if (source.width >= ModelConfig::preset(source.architecture, preset).width)
@@ -52,7 +59,8 @@ std::shared_ptr<reference_models::Vocoder> starting_model(const SavedModel& sour
   } catch (const UsageError&) {
     throw UsageError("the weights in " + source.source.string() + " do not fit: they have " +
                      differences(model_options(old), model_options(shape)) +
-                     ". Leave out --preset and the options that set the model's shape or its hop");
+                     ". Leave out --preset and the options that set the model's shape or its hop, "
+                     "in --config too");
   }
   const std::string changes = differences(unseen_options(old), unseen_options(shape));
   console.say("starting from the weights in " + source.source.string() +

@@ -280,17 +280,31 @@ class Trainer {
 Settings run_settings(const std::string& stored, const std::string& inherited, OptionValues given,
                       const RunPaths& paths) {
   if (!stored.empty()) return resume_settings(parse_config(stored, paths.settings()), given);
-  if (!inherited.empty()) given.merge(parse_config(inherited, "--init-from"));
-  return resolve_settings(given);
+  if (inherited.empty()) return resolve_settings(given);
+  given.merge(parse_config(inherited, "--init-from"));
+  try {
+    return resolve_settings(given);
+  } catch (const UsageError& error) {
+    throw UsageError(c10::str(
+        error.what(), " (the model's settings that you do not give come from --init-from)"));
+  }
 }
 
 /// The weights that --init-from names, unless the run has a checkpoint of its own by now.
 std::optional<SavedModel> load_start(const std::string& stored, const OptionValues& given,
                                      const RunPaths& paths, Console& console) {
-  if (!stored.empty() && !list_saved(paths.checkpoints()).empty()) return std::nullopt;
-  const OptionValues values = stored.empty() ? given : parse_config(stored, paths.settings());
-  if (!values.contains("init-from") || values.at("init-from").empty()) return std::nullopt;
-  SavedModel saved = load_model({values.at("init-from")}, console);
+  fs::path source = given.contains("init-from") ? given.at("init-from") : "";
+  if (!stored.empty()) {
+    const fs::path first = parse_config(stored, paths.settings())["init-from"];
+    if (!source.empty() &&
+        (first.empty() || !is_within(source, first) || !is_within(first, source))) {
+      throw UsageError("the run in --out did not start from " + source.string() +
+                       "; leave --init-from out to resume, or give another --out");
+    }
+    source = list_saved(paths.checkpoints()).empty() ? first : "";
+  }
+  if (source.empty()) return std::nullopt;
+  SavedModel saved = load_model({source}, console);
   if (is_within(saved.source, paths.checkpoints())) {
     throw UsageError("--init-from names the run in --out, which would be lost; give another --out");
   }
