@@ -1,7 +1,7 @@
 """Measures how well a trained vocoder speaks.
 
 It resynthesises a run's held-out clips, and counts the words that a speech recogniser hears
-differently from the recordings. A whisper passes that test, so it also measures how much of the
+differently from the recordings. Whispered speech passes that test, so it also measures how much of the
 voice's pitch is kept. Options that it does not know go to `lockstep-vocoder synthesize`.
 
 It needs `pip install torch transformers librosa jiwer`, and downloads the recogniser once.

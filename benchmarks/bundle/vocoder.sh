@@ -1,6 +1,7 @@
 #!/bin/sh
 # Trains each vocoder on 2 ranks in fp16 with sharded state, once straight through and once with a
 # resume, which must give the same bytes. Then synthesises from it, and trains it with --capture.
+# The third is a WaveGlow with the spectrum prior.
 # Usage: vocoder.sh BIN_DIR OUT_DIR DEVICE
 set -eu
 
@@ -15,12 +16,16 @@ trap 'exit 1' INT TERM
 
 # Starts in the background, as $!.
 train() {
-  "$bin/lockstep-run" -n 2 -- "$bin/lockstep-vocoder" train --device "$device" --model "$model" \
+  case $model in
+    spectrum) set -- --model waveglow --prior spectrum --upsampler fixed "$@" ;;
+    *) set -- --model "$model" "$@" ;;
+  esac
+  "$bin/lockstep-run" -n 2 -- "$bin/lockstep-vocoder" train --device "$device" \
     --opt-level O2 --dtype fp16 --shard-optimizer --batch-size 2 --held-out 1 \
     --validation-frames 16 "$@" &
 }
 
-for model in flowavenet waveglow; do
+for model in flowavenet waveglow spectrum; do
   whole=$out/$model-whole
   parts=$out/$model-parts
   train --out "$whole" --overwrite --steps 12
@@ -41,7 +46,7 @@ for model in flowavenet waveglow; do
 done
 
 # Last, so that a fault in capture hides none in the rest.
-for model in flowavenet waveglow; do
+for model in flowavenet waveglow spectrum; do
   train --out "$out/$model-captured" --overwrite --steps 12 --capture >"$out/$model-captured.log"
   whole_id=$!
   wait "$whole_id"
