@@ -1,8 +1,8 @@
 """Measures how well a trained vocoder speaks.
 
 It resynthesises a run's held-out clips, and counts the words that a speech recogniser hears
-differently from the recordings. Whispered speech passes that test, so it also measures how much of the
-voice's pitch is kept. Options that it does not know go to `lockstep-vocoder synthesize`.
+differently from the recordings. Whispered speech passes that test, so it also measures how much of
+the voice's pitch is kept. Options that it does not know go to `lockstep-vocoder synthesize`.
 
 It needs `pip install torch transformers librosa jiwer`, and downloads the recogniser once.
 """
@@ -89,7 +89,8 @@ def main() -> None:
     words = sum(len(text.split()) for text in spoken)
     print(
         f"word error rate {statistics.mean(rates):.1%} over {len(clips)} clips of {words} words, "
-        f"pitch kept {statistics.mean(pitches):.0%}, mel distance {statistics.mean(distances):.1f} dB"
+        f"pitch kept {statistics.mean(pitches):.0%}, "
+        f"mel distance {statistics.mean(distances):.1f} dB"
     )
 
 

@@ -11,6 +11,8 @@ namespace lockstep::reference_models {
 
 MelFeatures::MelFeatures(const ModelConfig& config)
     : architecture_(config.architecture), audio_(config.resolved_audio()) {
+  // WaveGlow takes any hop, so this checks the audio alone.
+  ModelConfig{.architecture = Architecture::WaveGlow, .audio = audio_}.check();
   const int64_t margin = audio_.fft_size - audio_.window;
   window_ = at::constant_pad_nd(at::hann_window(audio_.window, /*periodic=*/true, at::kDouble),
                                 {margin / 2, margin - margin / 2})

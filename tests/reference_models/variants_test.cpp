@@ -31,6 +31,7 @@ TEST(Features, MatchLibrosaAtCommonRates) {
     EXPECT_LT(relative_error(example.mel, mel), 1e-5) << name;
     EXPECT_EQ(example.audio.numel(), mel.size(1) * hop) << name;
   }
+  EXPECT_THAT(usage_error([] { MelFeatures({.audio = {.hop = 0}}); }), HasSubstr("hop is 0"));
 }
 
 TEST(Upsamplers, FloWaveNetsIsATransposedConvolutionAtAnyStride) {
