@@ -11,6 +11,7 @@ namespace lockstep::reference_models::detail {
 /// moment, and the step is the causal filter that would turn such audio into white noise of
 /// deviation 1. Being triangular, it has an exact inverse and log-determinant.
 ///
+/// Stored weights were trained behind this filter, so its numbers must never change.
 /// Signals are [batch, samples], and keep their type.
 class Whitening {
  public:

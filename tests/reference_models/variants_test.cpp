@@ -118,6 +118,26 @@ TEST(Priors, TurnTheNoiseThatTheyExpectWhiteAtAnyLevel) {
   }
 }
 
+// Users' weights depend on these values. Never compute them again.
+TEST(Priors, StayAsTheyWereReleased) {
+  const auto file = read_safetensors(VOCODER_TEST_DIR "/librosa_mels.safetensors").tensors;
+  std::vector<double> values;
+  for (const auto architecture : {Architecture::FloWaveNet, Architecture::WaveGlow}) {
+    const auto mel =
+        file.at(to_string(architecture) + " 22050 1024 1024 256 0 8000").slice(1, 0, 8);
+    for (const auto& [prior, emphasis] : {std::pair{Prior::energy, 0.9}, {Prior::spectrum, 0.0}}) {
+      Whitening whitening({.architecture = architecture, .prior = prior, .pre_emphasis = emphasis});
+      const auto white =
+          whitening(file.at("sound").slice(0, 0, 2048).unsqueeze(0), mel.unsqueeze(0));
+      values.insert(values.end(), {white.logdet.item<double>() / 2048,
+                                   white.signal.square().mean().item<double>()});
+    }
+  }
+  EXPECT_THAT(values, ::testing::Pointwise(::testing::DoubleNear(2e-5),
+                                           {2.5689, 0.248358, 2.82446, 1.18863, 3.28179, 1.03286,
+                                            3.84398, 0.942387}));
+}
+
 TEST(Priors, StayFiniteOnSilenceAndOnPureTones) {
   const ModelConfig config{.architecture = Architecture::WaveGlow, .prior = Prior::spectrum};
   const auto tone = (at::arange(4000) * 0.05).sin();

@@ -1,7 +1,9 @@
 #include "training/starting_weights.h"
 
 #include <lockstep/core/error.h>
+#include <lockstep/plugin/saved.h>
 
+#include "config_file.h"
 #include "weights.h"
 
 namespace lockstep::vocoder {
@@ -20,6 +22,26 @@ std::string differences(const OptionValues& source, const OptionValues& wanted) 
 }
 
 }  // namespace
+
+std::optional<SavedModel> load_start(const std::string& stored, const OptionValues& given,
+                                     const RunPaths& paths, Console& console) {
+  fs::path source = given.contains("init-from") ? given.at("init-from") : "";
+  if (!stored.empty()) {
+    const fs::path first = parse_config(stored, paths.settings())["init-from"];
+    if (!source.empty() &&
+        (first.empty() || !is_within(source, first) || !is_within(first, source))) {
+      throw UsageError("the run in --out did not start from " + source.string() +
+                       "; leave --init-from out to resume, or give another --out");
+    }
+    source = list_saved(paths.checkpoints()).empty() ? first : "";
+  }
+  if (source.empty()) return std::nullopt;
+  SavedModel saved = load_model({source}, console);
+  if (is_within(saved.source, paths.checkpoints())) {
+    throw UsageError("--init-from names the run in --out, which would be lost; give another --out");
+  }
+  return saved;
+}
 
 OptionValues inherited_options(const ModelConfig& source, const OptionValues& given) {
   OptionValues values = model_options(source);

@@ -2,7 +2,6 @@
 
 #include <ATen/Context.h>
 #include <lockstep/ddp/detail/exchange.h>
-#include <lockstep/plugin/saved.h>
 
 #include <cmath>
 #include <nlohmann/json.hpp>
@@ -288,27 +287,6 @@ Settings run_settings(const std::string& stored, const std::string& inherited, O
     throw UsageError(c10::str(
         error.what(), " (the model's settings that you do not give come from --init-from)"));
   }
-}
-
-/// The weights that --init-from names, unless the run has a checkpoint of its own by now.
-std::optional<SavedModel> load_start(const std::string& stored, const OptionValues& given,
-                                     const RunPaths& paths, Console& console) {
-  fs::path source = given.contains("init-from") ? given.at("init-from") : "";
-  if (!stored.empty()) {
-    const fs::path first = parse_config(stored, paths.settings())["init-from"];
-    if (!source.empty() &&
-        (first.empty() || !is_within(source, first) || !is_within(first, source))) {
-      throw UsageError("the run in --out did not start from " + source.string() +
-                       "; leave --init-from out to resume, or give another --out");
-    }
-    source = list_saved(paths.checkpoints()).empty() ? first : "";
-  }
-  if (source.empty()) return std::nullopt;
-  SavedModel saved = load_model({source}, console);
-  if (is_within(saved.source, paths.checkpoints())) {
-    throw UsageError("--init-from names the run in --out, which would be lost; give another --out");
-  }
-  return saved;
 }
 
 }  // namespace
