@@ -36,6 +36,14 @@ SoundFile open_sound(const fs::path& path, int mode, SF_INFO& info, std::string&
   return file;
 }
 
+/// A second handle, for a look at the whole file before it is read.
+SoundFile reopen(const fs::path& path, SF_INFO& info) {
+  std::string failure;
+  SoundFile file = open_sound(path, SFM_READ, info, failure);
+  if (!file) throw BadAudio("it cannot be opened (" + failure + ")");
+  return file;
+}
+
 constexpr const char* kCut =
     " is cut short, as by a copy that failed; using the part that is there";
 constexpr const char* kOverlong =
@@ -69,9 +77,7 @@ const char* size_mismatch(SNDFILE* file, int64_t file_bytes) {
 /// -1 for each channel that is in opposite phase to the first loud one, and otherwise 1.
 std::vector<float> channel_signs(const fs::path& path) {
   SF_INFO info{};
-  std::string failure;
-  const SoundFile file = open_sound(path, SFM_READ, info, failure);
-  if (!file) throw BadAudio("it cannot be opened (" + failure + ")");
+  const SoundFile file = reopen(path, info);
   const int64_t channels = info.channels;
   const auto block = at::empty({kBlockValues / channels, channels}, at::kFloat);
   const auto products = at::zeros({channels, channels}, at::kDouble);
@@ -194,8 +200,9 @@ AudioReader::AudioReader(const fs::path& path, int64_t rate)
   // A stream that was encoded through a pipe, or cut off, does not state its length.
   if (decoder_->info.frames == SF_COUNT_MAX) {
     Decoder counter{path, decoder_->rate};
-    counter.file = open_sound(path, SFM_READ, counter.info, failure);
-    if (!counter.file) throw BadAudio("it cannot be opened (" + failure + ")");
+    counter.file = reopen(path, counter.info);
+    // Counting needs no pass to find the channels' phases.
+    counter.signs.assign(counter.info.channels, 1);
     do {
       counter.decode();
     } while (!counter.block.empty());
