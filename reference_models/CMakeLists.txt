@@ -11,7 +11,8 @@ set_source_files_properties(src/fused/launch.cpp PROPERTIES SKIP_PRECOMPILE_HEAD
   COMPILE_OPTIONS -fopenmp)
 if(LOCKSTEP_CUDA)
   target_sources(lockstep_reference_models PRIVATE src/fused/target_cuda.cu)
-  set_source_files_properties(src/fused/target_cuda.cu PROPERTIES SKIP_PRECOMPILE_HEADERS ON)
+  set_source_files_properties(src/fused/target_cuda.cu PROPERTIES SKIP_PRECOMPILE_HEADERS ON
+    COMPILE_OPTIONS -Xfatbin=-compress-all)
   set_source_files_properties(src/fused/launch.cpp PROPERTIES COMPILE_DEFINITIONS LOCKSTEP_FUSED_CUDA)
   set_target_properties(lockstep_reference_models PROPERTIES CUDA_STANDARD 17)
   target_link_libraries(lockstep_reference_models PRIVATE lockstep::cuda)
