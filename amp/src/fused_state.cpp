@@ -99,31 +99,23 @@ unsigned FusedState::moments_needed(std::size_t index) const {
 
 /// Everything that is missing comes from one new slab for each dtype. Old slabs never move.
 void FusedState::allocate() {
-  struct Run {
-    std::size_t index;
-    int moment;
-    std::int64_t offset;
-    std::int64_t size;
-  };
-  std::map<c10::ScalarType, std::pair<std::vector<Run>, std::int64_t>> slabs;
+  std::vector<std::pair<std::size_t, int>> missing;
+  std::vector<kernels::FlatRun> runs;
   for (std::size_t i = 0; i < entries_.size(); ++i) {
     const Entry& entry = entries_[i];
     const unsigned needed = moments_needed(i);
+    const std::int64_t size = layout_.own(i).size;
     for (int m = 0; m < kMostMoments; ++m) {
       if ((needed >> m & 1U) == 0 || entry.moments[m].defined()) continue;
-      auto& [runs, end] = slabs[entry.coded ? c10::kByte : state_type(i)];
-      const std::int64_t size = layout_.own(i).size;
-      runs.push_back({i, m, end, entry.coded ? kernels::coded_bytes(size) : size});
-      end += lockstep::detail::padded(runs.back().size);
+      missing.emplace_back(i, m);
+      runs.push_back(entry.coded ? kernels::FlatRun{c10::kByte, kernels::coded_bytes(size)}
+                                 : kernels::FlatRun{state_type(i), size});
     }
   }
-  for (const auto& [dtype, contents] : slabs) {
-    const at::Tensor slab =
-        kernels::flat_zeros(contents.second, at::dtype(dtype).device(parameters_.device()));
-    for (const auto& [i, m, offset, size] : contents.first) {
-      entries_[i].moments[m] = slab.narrow(0, offset, size);
-      show(i, m);
-    }
+  const auto zeros = kernels::flat_runs(runs, parameters_.device());
+  for (auto next = zeros.begin(); const auto& [i, m] : missing) {
+    entries_[i].moments[m] = *next++;
+    show(i, m);
   }
 }
 

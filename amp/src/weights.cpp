@@ -6,7 +6,6 @@
 #include <lockstep/kernels/detail/passes.h>
 
 #include <algorithm>
-#include <map>
 
 #include "compact.h"
 
@@ -14,7 +13,6 @@ namespace lockstep::amp::detail {
 
 using lockstep::detail::flat;
 using lockstep::detail::is_half;
-using lockstep::detail::padded;
 using lockstep::detail::shaped;
 
 Weights::Weights(const Config& config, Workspace& work)
@@ -56,29 +54,24 @@ void Weights::adopt(bool casts) {
 /// Gives these their masters, from one slab for each form, and casts them as their entries say.
 void Weights::build(const Indices& indices) {
   work_.layout.extend();
-  const auto master_type = [&](std::size_t i) -> std::optional<c10::ScalarType> {
-    const auto dtype = entries_[i].cast ? config_.half : parameters_[i].tensor.scalar_type();
-    if (!config_.masters || !is_half(dtype.value_or(c10::kFloat))) return std::nullopt;
-    return config_.options.compact_masters && dtype == c10::kBFloat16 ? c10::kShort : c10::kFloat;
-  };
-  std::map<c10::ScalarType, std::int64_t> ends;
+  Indices mastered;
+  std::vector<kernels::FlatRun> runs;
   for (const std::size_t i : indices) {
-    if (const auto dtype = master_type(i)) ends[*dtype] += padded(layout_.own(i).size);
+    const auto dtype = entries_[i].cast ? config_.half : parameters_[i].tensor.scalar_type();
+    if (!config_.masters || !is_half(dtype.value_or(c10::kFloat))) continue;
+    const bool compact = config_.options.compact_masters && dtype == c10::kBFloat16;
+    mastered.push_back(i);
+    runs.push_back({compact ? c10::kShort : c10::kFloat, layout_.own(i).size});
   }
-  std::map<c10::ScalarType, at::Tensor> slabs;
-  for (auto& [dtype, end] : ends) {
-    slabs[dtype] =
-        kernels::flat_zeros(std::exchange(end, 0), at::dtype(dtype).device(parameters_.device()));
-  }
+  const auto zeros = kernels::flat_runs(runs, parameters_.device());
+  for (std::size_t k = 0; k < zeros.size(); ++k) entries_[mastered[k]].master = zeros[k];
   for (const std::size_t i : indices) {
     Entry& entry = entries_[i];
     const at::Tensor& tensor = entry.tensor = parameters_[i].tensor;
     entry.revision = parameters_[i].revision;
     if (!tensor.is_non_overlapping_and_dense()) tensor.set_data(tensor.detach().contiguous());
     at::Tensor rounded = tensor;
-    if (const auto dtype = master_type(i)) {
-      entry.master = slabs[*dtype].narrow(0, ends[*dtype], layout_.own(i).size);
-      ends[*dtype] += padded(entry.master.numel());
+    if (entry.master.defined()) {
       const bool compact = is_remainder(entry.master);
       entry.master.copy_(compact ? take_remainder(i, tensor, rounded) : own_weight(i));
       if (!layout_.sharded() && !compact) entry.shaped_master = shaped(entry.master, tensor);
@@ -108,16 +101,19 @@ at::Tensor Weights::own_weight(std::size_t index) const {
   return flat(parameters_[index].tensor).narrow(0, begin, size);
 }
 
+/// Whether the host has left the weight where, and as large as, its master needs it.
+bool Weights::fits_master(std::size_t index) const {
+  const at::Tensor& tensor = parameters_[index].tensor;
+  return tensor.device() == parameters_.device() && tensor.is_non_overlapping_and_dense() &&
+         tensor.numel() == layout_[index].size && master(index).numel() == layout_.own(index).size;
+}
+
 /// For the kernels, which cannot tell that the host has given the parameter other memory.
 void* Weights::own_data(std::size_t index) const {
   const at::Tensor& tensor = parameters_[index].tensor;
-  const auto [begin, size] = layout_.own(index);
-  lockstep::detail::require(
-      tensor.device() == parameters_.device() && tensor.is_non_overlapping_and_dense() &&
-          tensor.numel() == layout_[index].size && master(index).numel() == size,
-      "parameter '", parameters_[index].name,
-      "' was moved or resized; do that before attaching, or detach() first");
-  return static_cast<char*>(tensor.data_ptr()) + begin * tensor.element_size();
+  lockstep::detail::require(fits_master(index), "parameter '", parameters_[index].name,
+                            "' was moved or resized; do that before attaching, or detach() first");
+  return static_cast<char*>(tensor.data_ptr()) + layout_.own(index).begin * tensor.element_size();
 }
 
 void* Weights::master_data(std::size_t index) const {
@@ -166,9 +162,7 @@ at::Tensor Weights::precise(std::size_t index) const {
   const at::Tensor& weight = parameters_[index].tensor;
   const at::Tensor& master = entries_[index].master;
   // The host has converted or moved it, and no call has followed.
-  if (!is_half(weight.scalar_type()) || weight.device() != master.device() ||
-      !weight.is_non_overlapping_and_dense() || weight.numel() != layout_[index].size ||
-      master.numel() != layout_.own(index).size ||
+  if (!is_half(weight.scalar_type()) || !fits_master(index) ||
       (is_remainder(master) && weight.scalar_type() != c10::kBFloat16)) {
     return own_weight(index).to(c10::kFloat, false, /*copy=*/true);
   }

@@ -102,6 +102,7 @@ class Weights {
   std::vector<at::Tensor> cast_buffers() const;
   void check_storage(std::size_t index);
   at::Tensor own_weight(std::size_t index) const;
+  bool fits_master(std::size_t index) const;
   void* own_data(std::size_t index) const;
   at::Tensor precise(std::size_t index) const;
 
