@@ -37,16 +37,10 @@ class Attached final : public Rule::State, public AttachedState {
 };
 
 Moments read_moments(HostState& state) {
-  Moments moments{.step = 1};
-  kernels::Rules::for_each([&]<class Rule>(Rule) {
-    auto* typed = dynamic_cast<typename Rule::State*>(&state);
-    if (typed == nullptr) return;
-    const kernels::StateFields fields = Rule::fields(*typed);
-    if (fields.step != nullptr) moments.step = *fields.step;
-    for (std::size_t m = 0; m < moments.tensors.size(); ++m) {
-      if (fields.moments[m] != nullptr) moments.tensors[m] = *fields.moments[m];
-    }
-  });
+  const auto [step, tensors] =
+      lockstep::detail::open_state(state).value_or(lockstep::detail::ParameterState{});
+  Moments moments{.step = step};
+  for (std::size_t m = 0; m < tensors.size(); ++m) moments.tensors[m] = *tensors[m];
   if (auto* attached = dynamic_cast<AttachedState*>(&state)) moments.step = attached->count(0);
   return moments;
 }

@@ -183,7 +183,7 @@ std::optional<ParameterState> open_state(optim::OptimizerParamState& state) {
     auto* typed = contents ? nullptr : dynamic_cast<typename Rule::State*>(&state);
     if (typed == nullptr) return;
     const kernels::StateFields fields = Rule::fields(*typed);
-    contents = {fields.step != nullptr ? *fields.step : 0,
+    contents = {fields.step != nullptr ? *fields.step : 1,
                 {std::begin(fields.moments), std::ranges::find(fields.moments, nullptr)}};
   });
   return contents;

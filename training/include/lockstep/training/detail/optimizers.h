@@ -69,7 +69,8 @@ bool may_search(const torch::optim::Optimizer& optimizer);
 
 /// What an optimizer keeps for one parameter.
 struct ParameterState {
-  std::int64_t step = 0;
+  /// A state that counts no steps has taken at least one.
+  std::int64_t step = 1;
   /// They have the parameter's shape, or are undefined.
   std::vector<at::Tensor*> moments{};
 };
