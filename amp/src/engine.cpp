@@ -248,10 +248,6 @@ Engine::Update Engine::update(Peers& peers, double factor, bool is_final, std::i
     passes_.update(table, recipes, config_.options.max_grad_value.value_or(kNoLimit),
                    [&](const at::Tensor& sums) { peers.add_shards(sums); });
   }
-  // The kernels bypass autograd, which must still notice a graph that saved the old weights.
-  for (const std::size_t i : fused_.planned()) {
-    torch::autograd::impl::bump_version(parameters_[i].tensor);
-  }
   if (layout_.sharded()) update.sharded = fused_.planned();
   if (update.unfused.empty()) return update;
   for (const std::size_t i : layout_.managed()) {

@@ -60,7 +60,12 @@ const FusedState::Tables& FusedState::plan(std::int64_t number) {
   for (auto& table : tables_.segments) table.clear();
   for (const auto& [i, repeat, g, listed] : listings_) {
     if (!gradients_.slot(i).present()) continue;
-    if (repeat == 0) planned_.push_back(i);
+    const at::Tensor& weight = parameters_[i].tensor;
+    if (repeat == 0) {
+      planned_.push_back(i);
+      // The kernels bypass autograd, which must still notice a graph that saved the old weights.
+      weight.unsafeGetTensorImpl()->bump_version();
+    }
     Group& group = groups_[g];
     std::int64_t step = 1;
     if (group.moments != 0) {
@@ -84,7 +89,7 @@ const FusedState::Tables& FusedState::plan(std::int64_t number) {
     segment.grad_type = gradients[i].grad_type;
     segment.grad = element(gradients[i].grad, gradients[i].grad_type, listed.before);
     // The host may give a weight other memory at any time.
-    segment.weight = element(parameters_[i].tensor.data_ptr(), listed.weight_type, listed.before);
+    segment.weight = element(weight.data_ptr(), listed.weight_type, listed.before);
   }
   return tables_;
 }

@@ -70,7 +70,7 @@ std::unique_ptr<HostState> AttachedState::make(const FusedRule& rule, const Mome
   made.index_ = index;
   for (std::size_t m = 0; m < moments.tensors.size(); ++m) {
     if (!moments.tensors[m].defined()) continue;
-    made.data_[m] = moments.tensors[m].const_data_ptr();
+    made.data_[m] = lockstep::detail::address_of(moments.tensors[m]);
     if (like.defined()) made.codes_[m] = moments.tensors[m].variable_data();
   }
   if (like.defined()) made.like_ = at::empty_strided(like.sizes(), like.strides(), c10::kMeta);

@@ -133,7 +133,8 @@ void Rescuer::note_model(const Checkpointer::Member& member, std::vector<NamedTe
       runs.push_back(
           {value.const_data_ptr(), copy.data_ptr(), static_cast<std::int64_t>(value.nbytes())});
     } else {
-      copies[k] = {buffer.name, value.detach().clone(), buffer.aliases};
+      copies[k] = {
+          .name = buffer.name, .tensor = value.detach().clone(), .aliases = buffer.aliases};
     }
   }
   kernels::copy(runs, parameters.device());

@@ -1,3 +1,4 @@
+#include <lockstep/core/detail/tensors.h>
 #include <lockstep/core/detail/text.h>
 #include <lockstep/kernels/detail/host_reads.h>
 #include <lockstep/training/detail/auditor.h>
@@ -13,7 +14,7 @@ namespace {
 /// A few words from across a CPU tensor, and more while they are zero. Scaling changes them all.
 std::uint64_t sample_print(const at::Tensor& tensor) {
   if (tensor.numel() == 0) return 0;
-  const auto* bytes = static_cast<const char*>(tensor.const_data_ptr());
+  const auto* bytes = reinterpret_cast<const char*>(address_of(tensor));
   const std::size_t width = std::min<std::size_t>(8, tensor.nbytes());
   const std::size_t span = tensor.nbytes() - width;
   std::uint64_t print = 0;
@@ -57,7 +58,7 @@ std::vector<std::uint64_t> Auditor::fingerprints(const Indices& indices, Part pa
       prints.push_back(sample_print(tensor));
     } else {
       // Reading a GPU would mean a wait. A gradient's version is kept apart, as that of `.grad`.
-      prints.push_back(part == Part::weight ? tensor._version() : 0);
+      prints.push_back(part == Part::weight ? version_of(tensor) : 0);
     }
   }
   if (!thorough) return prints;
@@ -73,7 +74,7 @@ void Auditor::record(const Indices& indices) {
   const auto prints = fingerprints(shown, Part::gradient);
   const auto weights = fingerprints(shown, Part::weight);
   for (std::size_t k = 0; k < shown.size(); ++k) {
-    records_[shown[k]] = {gradients_.slot(shown[k]).shown._version(), prints[k], weights[k]};
+    records_[shown[k]] = {version_of(gradients_.slot(shown[k]).shown), prints[k], weights[k]};
   }
 }
 
@@ -155,13 +156,13 @@ std::size_t Auditor::inspect_values(const Indices& kept, Findings& findings) {
   for (std::size_t k = 0; k < kept.size(); ++k) {
     const Gradients::Slot& slot = gradients_.slot(kept[k]);
     Record& record = records_[kept[k]];
-    if (prints[k] == record.print && slot.shown._version() == record.version) {
+    if (prints[k] == record.print && version_of(slot.shown) == record.version) {
       // What the host zeroed earlier is as good as gone.
       if (slot.all_zero) ++zeroed;
       continue;
     }
     record.print = prints[k];
-    record.version = slot.shown._version();
+    record.version = version_of(slot.shown);
     changed.push_back(kept[k]);
     values.push_back(slot.view);
   }
@@ -213,7 +214,7 @@ bool Auditor::take_assigned(bool is_final) {
 /// Whether the host has left a shown gradient for the step to apply.
 bool Auditor::is_kept(std::size_t index, bool is_final) const {
   const at::Tensor& grad = grad_of(index);
-  return grad.defined() && (is_final || grad._version() == records_[index].version);
+  return grad.defined() && (is_final || version_of(grad) == records_[index].version);
 }
 
 std::size_t Auditor::count_optimizer_entries() const {

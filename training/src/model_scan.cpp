@@ -53,10 +53,10 @@ class Scanner {
   void visit_members(const std::string& name, const torch::nn::Module& module) {
     const bool norm = is_norm_layer(module.name());
     for (const auto& item : module.named_parameters(false)) {
-      add(false, {inside(name, item.key()), item.value(), {}, norm});
+      add(false, {.name = inside(name, item.key()), .tensor = item.value(), .in_norm_layer = norm});
     }
     for (const auto& item : module.named_buffers(false)) {
-      add(true, {inside(name, item.key()), item.value(), {}, norm});
+      add(true, {.name = inside(name, item.key()), .tensor = item.value(), .in_norm_layer = norm});
     }
     for (const auto& item : module.named_children()) {
       scan_.modes.emplace_back([child = item.value()] { return child->is_training(); });
@@ -75,7 +75,10 @@ class Scanner {
       if (type->getAttribute(slot)->is_module()) visit_script(full, value.toModule());
       if (!type->is_parameter(slot) && !type->is_buffer(slot)) continue;
       // An optional one may be None.
-      if (value.isTensor()) add(type->is_buffer(slot), {full, value.toTensor(), {}, norm});
+      if (value.isTensor()) {
+        add(type->is_buffer(slot),
+            {.name = full, .tensor = value.toTensor(), .in_norm_layer = norm});
+      }
       scan_.attributes.emplace_back([object = script._ivalue(), slot]() -> const void* {
         const c10::IValue& now = object->getSlot(slot);
         return now.isTensor() ? now.toTensor().unsafeGetTensorImpl() : nullptr;

@@ -3,6 +3,7 @@
 // The entries that a fused optimizer's state() holds while attached: the optimizer's own types,
 // made of views of our slabs, so that the host can read, save and replace them as it always could.
 
+#include <lockstep/core/detail/tensors.h>
 #include <lockstep/kernels/detail/rules/rule.h>
 #include <lockstep/training/detail/optimizers.h>
 #include <lockstep/training/detail/outcome.h>
@@ -56,7 +57,7 @@ class AttachedState {
     for (std::size_t m = 0; m < tensors.size(); ++m) {
       if (fields_.moments[m] == nullptr) break;
       same = same && fields_.moments[m]->is_same(tensors[m]) &&
-             (!tensors[m].defined() || tensors[m].const_data_ptr() == data_[m]);
+             (!tensors[m].defined() || lockstep::detail::address_of(tensors[m]) == data_[m]);
     }
     return same;
   }
@@ -81,13 +82,13 @@ class AttachedState {
 
   MomentTensors decoded() const;
 
-  const HostState* self_ = nullptr;
   kernels::StateFields fields_;
+  std::array<std::uintptr_t, kernels::kMostMoments> data_{};
+  const HostState* self_ = nullptr;
   /// For a State that has no count of its own.
   std::int64_t steps_ = 0;
   std::shared_ptr<Registry> registry_;
   std::size_t index_ = 0;
-  std::array<const void*, kernels::kMostMoments> data_{};
   /// The same memory as the entry's tensors at first, if they are coded.
   MomentTensors codes_;
   at::Tensor like_;

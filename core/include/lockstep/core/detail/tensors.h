@@ -28,14 +28,28 @@ inline bool is_numeric(const at::Tensor& tensor) {
   return real == c10::kFloat || real == c10::kDouble || is_half(tensor.scalar_type());
 }
 
+// A step asks these of every parameter. Unlike LibTorch's own accessors they make no call, so the
+// processor can wait for several tensors' memory at once.
+
+/// Of the first element, or 0 for a tensor without storage.
+inline std::uintptr_t address_of(const at::Tensor& tensor) {
+  const c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
+  if (!impl.unsafe_storage()) return 0;
+  return reinterpret_cast<std::uintptr_t>(impl.unsafe_storage().data()) +
+         impl.storage_offset() * impl.dtype().itemsize();
+}
+
+/// 0 for an inference tensor.
+inline std::int64_t version_of(const at::Tensor& tensor) {
+  const c10::VariableVersion& counter = tensor.unsafeGetTensorImpl()->version_counter();
+  return counter.enabled() ? counter.current_version() : 0;
+}
+
 /// Changes when an operator writes to the tensor, or it gets other memory. A write through data()
 /// leaves no such trace.
 inline std::uint64_t stamp_of(const at::Tensor& tensor) {
-  c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
-  const void* data = impl.has_storage() ? impl.data() : nullptr;
-  const std::int64_t version = impl.is_inference() ? 0 : impl.version_counter().current_version();
   // Spread over the word, so that a new address cannot cancel a new version in a sum.
-  return reinterpret_cast<std::uintptr_t>(data) + version * 0x9E3779B97F4A7C15ULL;
+  return address_of(tensor) + version_of(tensor) * 0x9E3779B97F4A7C15ULL;
 }
 
 /// Writes through this view bump no version counter of `dense`.

@@ -23,24 +23,25 @@ struct NamedTensor {
   enum class History : std::uint8_t { original, resized, replaced };
 
   std::string name;
+  // Each step reads these three, so they are neighbours.
   at::Tensor tensor;
+  /// The tensor whose place this one took in the optimizer, while a module still lists it under
+  /// this name. A C++ module cannot register a name again.
+  at::Tensor displaced{};
+  /// The optimizer that has this parameter, or -1.
+  int optimizer = -1;
   /// Further names of a tied tensor.
   std::vector<std::string> aliases{};
   /// Held directly by a module whose type name ends in Norm or NormNd.
   bool in_norm_layer = false;
   Origin origin = Origin::model;
   History history = History::original;
-  /// The optimizer that has this parameter, or -1.
-  int optimizer = -1;
   /// Its group, once for each time that it is listed. torch::optim updates it that often a step.
   std::vector<std::size_t> groups{};
   /// Counts replacements and resizes. Whatever was built for another revision is stale.
   std::int64_t revision = 0;
   /// Of this revision.
   at::DimVector shape{};
-  /// The tensor whose place this one took in the optimizer, while a module still lists it under
-  /// this name. A C++ module cannot register a name again.
-  at::Tensor displaced{};
 
   bool is_trained() const { return optimizer >= 0 && tensor.requires_grad(); }
   bool is_gone() const { return origin == Origin::gone; }
