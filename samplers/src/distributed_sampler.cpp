@@ -5,7 +5,7 @@
 #include <atomic>
 #include <mutex>
 
-#include "epoch_plan.h"
+#include "batch_order.h"
 #include "sampler_state.h"
 
 namespace lockstep::samplers {
@@ -21,7 +21,7 @@ struct DistributedSampler::Impl {
     return (count + options.world_size - 1 - options.rank) / options.world_size;
   }
 
-  EpochPlan& plan_for(int64_t epoch) {
+  BatchOrder& plan_for(int64_t epoch) {
     if (!plan || plan->epoch() != epoch) plan.emplace(options, epoch);
     return *plan;
   }
@@ -53,7 +53,7 @@ struct DistributedSampler::Impl {
   Position position;
   // The loader runs ahead of that. None before it begins, and once it must stop.
   std::optional<int64_t> next_to_load;
-  std::optional<EpochPlan> plan;
+  std::optional<BatchOrder> plan;
   Loop loop = Loop::None;
   // The loader was iterated directly, so `position` is only where its next pass starts.
   bool uncounted = false;

@@ -172,6 +172,34 @@ TEST(HostWeights, TorchSaveAndLoadCarryTheMasters) {
   for (const auto& one : {net, loaded}) EXPECT_LE(update_error(one->parameters(), stock), 1e-4);
 }
 
+TEST(HostWeights, AnArchiveTakesTheMastersOfAListToo) {
+  Net net(2);
+  const at::Tensor start = joined(net.weights);
+  optim::SGD optimizer(net.parameters(), 1e-3);
+  const amp::Amp amp(net, optimizer, kBf16Masters);
+  std::stringstream file;
+  torch::serialize::OutputArchive out;
+  out.write("all", c10::IValue(net.weights));
+  out.save_to(file);
+  torch::serialize::InputArchive in;
+  in.load_from(file);
+  c10::IValue all;
+  in.read("all", all);
+  EXPECT_TRUE(joined(all.toTensorVector()).equal(start));
+}
+
+TEST(HostWeights, ADistanceFromEarlierWeightsIsExactInAForward) {
+  Net net(1);
+  optim::SGD optimizer(net.parameters(), 0);
+  amp::Amp amp(net, optimizer, kBf16Masters);
+  const at::Tensor& weight = net.weights[0];
+  const at::Tensor earlier = weight.detach() - 1e-4;
+  amp.backward(amp.forward([&] {
+    return (weight - earlier).square().sum() + at::mse_loss(weight, earlier, at::Reduction::Sum);
+  }));
+  EXPECT_LE(relative_error(weight.grad(), at::full_like(earlier, 4e-4)), 0.004);
+}
+
 TEST(HostWeights, WhatWouldPassThroughHalfIsRefusedAndChangesNothing) {
   Net net(1);
   optim::SGD optimizer(net.parameters(), 1e-3);
@@ -348,6 +376,24 @@ TEST(HostWeights, AFrozenOneKeepsOnlyWhatItsHalfFormLacks) {
   amp.backward(net.weights[0].sum() + net.weights[1].sum());
   amp.step();
   EXPECT_LE(relative_error(joined(net.weights) - start, at::full_like(start, -9e-4)), 1e-3);
+}
+
+TEST(HostWeights, AFrozenFp16OneKeepsEveryBitInTwoMoreBytes) {
+  Net net(1);
+  at::Tensor start = seeded({1 << 14}, 1) * 0.02;
+  start.narrow(0, 5, 6).copy_(at::tensor({0.F, -1e-30F, 1e-9F, 3e-6F, 7e4F, -1e38F}));
+  const at::Tensor frozen = net.register_parameter("frozen", start.clone(), false);
+  optim::SGD optimizer(net.parameters(), 1e-3);
+  amp::Amp amp(net, optimizer, kFp16Masters);
+  amp.load_state_dict(amp.state_dict());
+  const detail::Master& master = *detail::Master::of(frozen);
+  ASSERT_TRUE(master.packed && !master.rest.defined());
+  EXPECT_LE(master.packed.value().nbytes(), 2.02 * static_cast<double>(start.numel()));
+  EXPECT_TRUE(frozen.equal(start));
+  EXPECT_TRUE(frozen.narrow(0, 7, 3).equal(start.narrow(0, 7, 3)));
+  frozen[0].add_(1e-7);
+  start[0].add_(1e-7);
+  EXPECT_TRUE(frozen.equal(start));
 }
 
 }  // namespace

@@ -1,6 +1,7 @@
 // Masters on several ranks: what averages, shards, initialisation and long sums make of them.
 
 #include <lockstep/lockstep.h>
+#include <torch/serialize.h>
 
 #include "support/nets.h"
 #include "support/ranks.h"
@@ -107,6 +108,9 @@ RANKS_TEST(Masters, ShardedOnesTakeOnlyWritesThatLoseNothing) {
     EXPECT_THAT(thrown<UsageError>([&] { weight.data().copy_(weight.data() * 0.999); }), remedy);
     EXPECT_THAT(thrown<UsageError>([&] { at::zeros_like(weight).lerp_(weight.data(), 0.1); }),
                 mentions("'w0'", "unshard_masters()"));
+    std::stringstream file;
+    EXPECT_THAT(thrown<UsageError>([&] { torch::save(weight, file); }),
+                mentions("'w0'", "fp32_weights()"));
     weight.set_data(weight.data() * 0.999);
     EXPECT_THAT(thrown<UsageError>([&] { run.plugin.forward([] {}); }), remedy);
 

@@ -39,8 +39,8 @@ class MasterCopies {
   void write_back() const {
     for (const auto& [master, run] : runs_) {
       if (!run.written) continue;
-      master->write(run.first, run.values);
       ++master->writes;
+      master->write(run.first, run.values);
     }
   }
 

@@ -75,6 +75,23 @@ bool is_upkeep(const c10::OperatorHandle& op, const Operands& operands) {
                                    op.hasKernelForDispatchKey(c10::DispatchKey::AutocastCUDA));
 }
 
+/// Whether its other tensors are all fp32 constants of the weight's shape, as in a distance from
+/// earlier weights. The result is fp32 anyway, and would be all rounding error at first.
+bool meets_fp32_twin(const c10::OperatorHandle& op, Arguments arguments, const Operands& operands) {
+  if (!operands.has_others || operands.has_other_halves || passes_type_on(op.schema()))
+    return false;
+  std::optional<c10::IntArrayRef> shape;
+  bool twins = true;
+  for_each_tensor(arguments, [&](const at::Tensor& one) {
+    if (one.unsafeGetTensorImpl()->is_wrapped_number()) return;
+    twins =
+        twins && one.sizes() == shape.value_or(one.sizes()) &&
+        (Master::of(one) != nullptr || (one.scalar_type() == c10::kFloat && !one.requires_grad()));
+    shape = one.sizes();
+  });
+  return twins;
+}
+
 void go_on(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
   op.redispatchBoxed(keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kMasterKey),
                      stack);
@@ -108,7 +125,8 @@ void pass_weight_on(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
 bool reads_masters(const c10::OperatorHandle& op, Arguments arguments, const Operands& operands) {
   const bool casts_up = op.schema().name() == "aten::_to_copy" && !arguments[1].isNone() &&
                         !is_half(arguments[1].toScalarType());
-  return casts_up || (is_upkeep(op, operands) && !in_backward());
+  return casts_up ||
+         ((is_upkeep(op, operands) || meets_fp32_twin(op, arguments, operands)) && !in_backward());
 }
 
 /// On a CPU these add up many gradients of a weight out of our sight, so they run wholly in fp32.

@@ -9,7 +9,7 @@
 //  - Outside forwards and backwards, any read does.
 //  - In a forward, a cast to a wider type does. So does arithmetic that records no gradient and has
 //    no half activation in it, since that is the host's upkeep, as when a teacher follows a
-//    student.
+//    student; and arithmetic between a weight and an fp32 constant of its shape.
 //  - Under autocast to fp32, anything but a view or a copy does.
 //  - The rest try in half. Autocast has lists of operators and leaves the others alone, of which
 //    many refuse: mv() a half matrix beside an fp32 vector, or slogdet() any half matrix. No list

@@ -111,8 +111,7 @@ Weights::~Weights() {
         const Master* master = Master::of(entry.tensor);
         if (!entry.was_fp32 || !is_half(entry.tensor.scalar_type())) continue;
         // This needs no memory, but the parameters then share one allocation.
-        const bool whole = master != nullptr && master->rest.defined() && !master->is_remainder() &&
-                           !master->sharded;
+        const bool whole = master != nullptr && master->has_fp32_rest() && !master->sharded;
         if (whole) entry.tensor.set_data(shaped(master->rest, entry.tensor));
         all_restored = all_restored && whole;
       }

@@ -64,6 +64,7 @@ at::Tensor Master::show(const at::Tensor& memory, const at::Tensor& like) {
 
 at::Tensor Master::read(std::int64_t first, std::int64_t count, bool own_part) const {
   const c10::impl::ExcludeDispatchKeyGuard plain(kMasterKey);
+  if (packed && !rest.defined()) return packed->unpack(half.narrow(0, first, count), first);
   at::Tensor values = half.new_empty({count}, c10::kFloat);
   const auto [from, known] = overlap(*this, first, own_part || !sharded ? count : 0);
   if (known < count) values.copy_(half.narrow(0, first, count));
@@ -85,13 +86,19 @@ at::Tensor Master::read(std::int64_t first, std::int64_t count, bool own_part) c
 void Master::write(std::int64_t first, const at::Tensor& values) {
   if (values.numel() == 0) return;
   const c10::impl::ExcludeDispatchKeyGuard plain(kMasterKey);
-  if (!rest.defined() && !values.equal(values.to(half.scalar_type()).to(c10::kFloat))) {
+  if (!rest.defined() && (packed || !values.equal(values.to(half.scalar_type()).to(c10::kFloat)))) {
     const c10::InferenceMode ordinary(false);
+    // A weight that the host writes to, as to a teacher's in every step, would make packing slow.
+    if (half.scalar_type() == c10::kHalf && writes == 0 && values.numel() == half.numel()) {
+      packed = PackedRest(values, half.copy_(values));
+      return;
+    }
     // That remainder adds nothing.
     rest = half.scalar_type() == c10::kBFloat16
                ? half.new_full(half.sizes(), std::numeric_limits<std::int16_t>::min(), c10::kShort)
-               : half.to(c10::kFloat);
+               : read(0, half.numel(), false);
   }
+  packed.reset();
   const std::int64_t count = values.numel();
   if (is_remainder() && !sharded) {
     return recode(element(half, first), element(rest, first), values.data_ptr(), count, true,

@@ -234,7 +234,7 @@ void for_precise_values(
       const Master* master = Master::of(tensor);
       if (master == nullptr || master->sharded) {
         values.push_back(tensor);
-      } else if (master->rest.defined() && !master->is_remainder()) {
+      } else if (master->has_fp32_rest()) {
         values.push_back(shaped(master->rest, tensor));
         in_place.push_back(master);
       } else {

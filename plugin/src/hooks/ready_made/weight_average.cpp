@@ -51,8 +51,8 @@ class Blender {
 
   at::Tensor dense_values(const at::Tensor& tensor) {
     const detail::Master* master = detail::Master::of(tensor);
-    if (master != nullptr && !master->rest.defined()) return tensor;
-    if (master != nullptr && !master->is_remainder()) return detail::shaped(master->rest, tensor);
+    if (master != nullptr && master->is_exact()) return tensor;
+    if (master != nullptr && master->has_fp32_rest()) return detail::shaped(master->rest, tensor);
     if (master == nullptr && tensor.is_non_overlapping_and_dense() && !tensor.is_conj() &&
         !tensor.is_neg()) {
       return tensor;

@@ -10,7 +10,7 @@
 // A write through a raw pointer is still unseen. Where a half value is not its rounded master, it
 // therefore counts as the newer one.
 
-#include <ATen/core/Tensor.h>
+#include <lockstep/training/detail/model/packed_rest.h>
 
 #include <memory>
 #include <string>
@@ -26,6 +26,10 @@ struct Master : std::enable_shared_from_this<Master> {
 
   bool is_remainder() const { return rest.defined() && rest.scalar_type() == c10::kShort; }
 
+  bool has_fp32_rest() const { return rest.defined() && !is_remainder(); }
+  /// The half values are all there is to it.
+  bool is_exact() const { return !rest.defined() && !packed; }
+
   /// A 1-D fp32 copy. A shard gives the half values, as all ranks can, or else its `own_part` too.
   at::Tensor read(std::int64_t first, std::int64_t count, bool own_part) const;
   /// Takes contiguous 1-D fp32 values.
@@ -37,8 +41,10 @@ struct Master : std::enable_shared_from_this<Master> {
   /// The weight's memory, 1-D and without the key.
   at::Tensor half;
   /// What that lacks, from element `begin` on: fp32 values, or remainders (Note [Remainders]).
-  /// Undefined while the half values are exact.
+  /// Undefined while the half values are exact, or `packed` serves.
   at::Tensor rest;
+  /// For an fp16 weight that has been neither trained nor written to.
+  std::optional<PackedRest> packed;
   std::int64_t begin = 0;
   /// Each rank has only its part of `rest`.
   bool sharded = false;

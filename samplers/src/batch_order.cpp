@@ -1,4 +1,4 @@
-#include "epoch_plan.h"
+#include "batch_order.h"
 
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/ops/randperm.h>
@@ -77,7 +77,7 @@ RandomStream item_stream(uint64_t seed, int64_t epoch, size_t item) {
   return stream_for(kItemStream, seed, epoch).fork(item);
 }
 
-EpochPlan::EpochPlan(const SamplerOptions& options, int64_t epoch)
+BatchOrder::BatchOrder(const SamplerOptions& options, int64_t epoch)
     : options_(options),
       epoch_(epoch),
       permutation_(options.dataset_size, stream_for(kItemOrder, options.seed, epoch)) {
@@ -89,19 +89,19 @@ EpochPlan::EpochPlan(const SamplerOptions& options, int64_t epoch)
                        order.const_data_ptr<int64_t>() + options.dataset_size);
 }
 
-size_t EpochPlan::item_at(int64_t position) const {
+size_t BatchOrder::item_at(int64_t position) const {
   position %= options_.dataset_size;
   if (!options_.shuffle) return position;
   return options_.match_python ? python_order_[position] : permutation_(position);
 }
 
-std::vector<size_t> EpochPlan::items_from(int64_t position, int64_t count) const {
+std::vector<size_t> BatchOrder::items_from(int64_t position, int64_t count) const {
   std::vector<size_t> items(count);
   for (size_t& item : items) item = item_at(position++);
   return items;
 }
 
-std::vector<size_t> EpochPlan::batch(int64_t index) {
+std::vector<size_t> BatchOrder::batch(int64_t index) {
   // The remainder is not sorted, or Remainder::drop would always drop long items.
   if (!options_.lengths.empty() && index < options_.dataset_size / options_.global_batch_size) {
     return batch_by_length(index);
@@ -109,7 +109,7 @@ std::vector<size_t> EpochPlan::batch(int64_t index) {
   return items_from(index * options_.global_batch_size, batch_length(options_, index));
 }
 
-std::vector<size_t> EpochPlan::batch_by_length(int64_t index) {
+std::vector<size_t> BatchOrder::batch_by_length(int64_t index) {
   const int64_t width = options_.global_batch_size;
   const int64_t bucket = index / options_.batches_per_bucket;
   const int64_t first = bucket * options_.batches_per_bucket;

@@ -22,10 +22,10 @@ int64_t batch_length(const SamplerOptions& options, int64_t batch);
 RandomStream item_stream(uint64_t seed, int64_t epoch, size_t item);
 
 /// The global batches of one epoch.
-class EpochPlan {
+class BatchOrder {
  public:
   /// Keeps a reference to `options`.
-  EpochPlan(const SamplerOptions& options, int64_t epoch);
+  BatchOrder(const SamplerOptions& options, int64_t epoch);
 
   int64_t epoch() const { return epoch_; }
   std::vector<size_t> batch(int64_t index);
