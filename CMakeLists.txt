@@ -30,7 +30,7 @@ find_path(LOCKSTEP_XXHASH_INCLUDE_DIR xxhash.h REQUIRED)
 set(LOCKSTEP_HEADER_LIBRARIES "${LOCKSTEP_XXHASH_INCLUDE_DIR}"
     $<TARGET_PROPERTY:nlohmann_json::nlohmann_json,INTERFACE_INCLUDE_DIRECTORIES>)
 
-set(LOCKSTEP_MODULES core kernels training amp ddp samplers plugin)
+set(LOCKSTEP_MODULES core kernels training amp ddp checkpoint samplers plugin)
 foreach(module IN LISTS LOCKSTEP_MODULES)
   add_subdirectory(${module})
 endforeach()

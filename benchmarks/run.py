@@ -275,28 +275,54 @@ def state(bench: Bench) -> Results:
 
 
 def saves(bench: Bench) -> Results:
-    """A background save's stall over one memcpy of the state, and a blocking save's memory."""
+    """A background save's stall over one memcpy of the state, and over PyTorch's."""
 
-    def measure(**job: bool) -> list[Sample]:
-        contender = bench.contender("lockstep", "saves", bench.ranks, model=MEDIUM, **job)
-        return bench.race({"": contender}, 5, 1)[""]
+    def saver(side: str = "lockstep", **job: bool) -> Contender:
+        return bench.contender(side, "saves", bench.ranks, model=MEDIUM, **job)
 
+    sharded = {"half": True, "sharded": True}
     results = {}
-    for key, job in (
-        ("", {}),
-        ("_o2", {"half": True}),
-        ("_compact", {"half": True} | COMPACT),
-        ("_sharded", {"half": True, "sharded": True}),
-    ):
-        samples = measure(**job)
+    for key, job in (("", {}), ("_o2", {"half": True}), ("_compact", {"half": True} | COMPACT), ("_sharded", sharded)):
+        samples = bench.race({"": saver(**job)}, 5, 1)[""]
         stalls = [s["seconds"] / s["copy_seconds"] for s in samples]
         results[f"save_stall_copies{key}"] = spread(stalls) | {
             name: column(samples, name) for name in ("seconds", "state_bytes")
         }
-    samples = measure(half=True, sharded=True, blocking=True)
-    results["save_sharded_growth_bytes"] = column(samples, "growth_bytes")
-    results["save_sharded_seconds"] = column(samples, "seconds")
-    return results
+    both = bench.race({"lockstep": saver(**sharded), "pytorch": saver("pytorch")}, 5, 1)
+    results["save_stall_vs_dcp"] = ratio(both["pytorch"], both["lockstep"])
+    blocking = bench.race({"": saver(blocking=True, **sharded)}, 5, 1)[""]
+    results["save_sharded_seconds"] = column(blocking, "seconds")
+    keepers = {
+        name: bench.contender("lockstep", "saves", tensors=4, blocking=True, kept=kept)
+        for name, kept in (("few", 1), ("many", 6 if bench.smoke else 600))
+    }
+    kept = bench.race(keepers, 41, 1)
+    return results | {"save_beside_600_time": ratio(kept["many"], kept["few"])}
+
+
+def restarts(bench: Bench) -> Results:
+    """Peak resident memory over that of the steps, in a first process and in one that resumes."""
+    peaks: dict[str, dict[str, float]] = {"save": {}, "resume": {}, "end": {}}
+    results: Results = {}
+    half = {"half": True}
+    for name, job in (
+        ("plain", {}),
+        ("o2", half),
+        ("compact", half | COMPACT),
+        ("sharded", half | {"sharded": True}),
+        ("compact_sharded", half | COMPACT | {"sharded": True}),
+    ):
+        with tempfile.TemporaryDirectory() as folder:
+            run = bench.contender("lockstep", "restart", bench.ranks, model=MEDIUM, folder=folder, **job)
+            first, second = (interleave({"": run}, 1, 0)[""][0] for _ in range(2))
+        for phase, ratios in peaks.items():
+            ratios[name] = (second if phase == "resume" else first)[f"{phase}_bytes"] / first["step_bytes"]
+        if name == "sharded":
+            share = (second["read_bytes"] - second["weight_bytes"]) / second["state_bytes"]
+            results["resume_read_fraction"] = {"value": share}
+            results["resume_read_shares"] = {"value": share * bench.ranks}
+            results["resume_sharded_seconds"] = {"value": second["seconds"]}
+    return results | {f"{phase}_peak_over_step": {"value": max(ratios.values())} | ratios for phase, ratios in peaks.items()}
 
 
 def rescue(bench: Bench) -> Results:
@@ -373,6 +399,7 @@ SUITES: dict[str, Callable[[Bench], Results]] = {
     "state": state,
     "peaks": peaks,
     "saves": saves,
+    "restarts": restarts,
     "rescue": rescue,
     "passes": passes,
     "registers": registers,

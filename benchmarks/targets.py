@@ -28,13 +28,18 @@ TARGETS = {
     },
 }
 
-FLOORS = {"fewest_blocks": 132, "wide_access_fraction": 0.9}
+FLOORS = {"save_stall_vs_dcp": 2, "fewest_blocks": 132, "wide_access_fraction": 0.9}
 
 CEILINGS = {
     "operators_flowavenet": 4000,
     "operators_waveglow": 2200,
     "save_stall_copies": 2,
     "save_stall_copies_o2": 2,
+    "save_stall_copies_sharded": 1.5,
+    "save_peak_over_step": 1.1,
+    "resume_peak_over_step": 1.1,
+    "end_peak_over_step": 1.1,
+    "resume_read_shares": 1.05,
     "rescue_step_time": 1.01,
     "state_bytes_compact": 8.3,
     "elementwise_gigabytes": 22,

@@ -1,14 +1,11 @@
-add_subdirectory(src/storage)
-
 lockstep_add_module(plugin
-  src/plugin.cpp src/plugin_hooks.cpp src/plugin_resize.cpp src/stand_in.cpp src/weight_swaps.cpp
+  src/plugin.cpp src/plugin_hooks.cpp src/plugin_checkpoints.cpp src/plugin_resize.cpp
+  src/stand_in.cpp src/weight_swaps.cpp
   src/capture/capture.cpp src/capture/observation.cpp src/capture/trace.cpp
   src/hooks/host_hooks.cpp src/hooks/rates.cpp src/hooks/ready_made/metrics_log.cpp
-  src/hooks/ready_made/plateau_schedule.cpp src/hooks/ready_made/weight_average.cpp
-  src/saving/checkpointer.cpp src/saving/checkpointer_weights.cpp src/saving/rescuer.cpp
-  src/saving/saver.cpp src/saving/staging.cpp src/saving/state_transfer.cpp src/saving/turn.cpp)
+  src/hooks/ready_made/plateau_schedule.cpp src/hooks/ready_made/weight_average.cpp)
 target_link_libraries(lockstep_plugin PUBLIC
-  lockstep::amp lockstep::ddp lockstep::samplers lockstep_storage)
+  lockstep::amp lockstep::ddp lockstep::samplers lockstep::checkpoint)
 
 if(LOCKSTEP_CUDA)
   target_sources(lockstep_plugin PRIVATE src/capture/recorder_cuda.cpp)

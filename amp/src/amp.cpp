@@ -1,5 +1,5 @@
 #include <lockstep/amp/amp.h>
-#include <lockstep/amp/detail/stored_state.h>
+#include <lockstep/checkpoint/detail/training_state.h>
 #include <lockstep/core/detail/text.h>
 #include <torch/nn/utils/clip_grad.h>
 
@@ -30,7 +30,7 @@ struct Amp::Impl {
   detail::Workspace work;
   detail::Peers alone{work};
   detail::Engine engine{work};
-  detail::StoredState stored{work, engine};
+  lockstep::detail::TrainingState stored{work, engine};
   lockstep::detail::Step step{work, alone, engine};
 };
 
@@ -125,9 +125,10 @@ StateDict Amp::state_dict() {
   Impl& self = impl();
   self.step.meet_between_steps("state_dict()", {});
   if (const auto reason = self.step.why_unfinished("state_dict()")) throw UsageError(*reason);
-  StateDict state;
-  self.stored.read_large(&self.alone, "", lockstep::detail::copying_into(state));
-  lockstep::detail::insert_under(state, "", self.stored.read_small(self.step.progress()));
+  lockstep::detail::Snapshot snapshot;
+  self.stored.save(snapshot, "", self.step.progress());
+  StateDict state{.values = snapshot.values};
+  for (const auto& item : snapshot.items) state.tensors[item.name] = snapshot.whole(item);
   return state;
 }
 
@@ -136,12 +137,13 @@ void Amp::load_state_dict(const StateDict& state) {
   self.step.meet_between_steps("load_state_dict()", {});
   StateDict renamed;
   try {
-    renamed = self.stored.check(state, self.step.progress().steps);
+    renamed = self.stored.check(state, self.step.progress().steps, /*may_wait=*/false);
   } catch (const CheckpointError& error) {
     throw CheckpointError(c10::str("the state cannot be loaded: ", error.what()));
   }
   self.step.abandon();
-  self.step.restore(self.stored.load(renamed));
+  lockstep::detail::Source in_memory;
+  self.step.restore(self.stored.load(renamed, in_memory));
 }
 
 Scope Amp::fp32_weights() {

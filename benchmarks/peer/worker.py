@@ -78,11 +78,43 @@ class Transformer(torch.nn.Module):
         return torch.nn.functional.cross_entropy(scores.flatten(0, 1), words.flatten())
 
 
-def step(job: Job, device: torch.device) -> Sampler:
+def meet(job: Job, device: torch.device) -> None:
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     backend = "nccl" if device.type == "cuda" else "gloo"
     dist.init_process_group(backend, f"file://{job['store']}", rank=rank, world_size=size)
     torch.manual_seed(rank)
+
+
+def saves(job: Job, device: torch.device) -> Sampler:
+    """The stall of async_save under FSDP2, with a state dict and staging memory that are reused."""
+    from torch.distributed import checkpoint
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    meet(job, device)
+    model = FloWaveNet(Config(**job["model"])).to(device)
+    fully_shard(model, mesh=init_device_mesh(device.type, (dist.get_world_size(),)))
+    optimizer = torch.optim.Adam(model.parameters(), job["lr"])
+    for parameter in model.parameters():
+        parameter.grad = torch.ones_like(parameter)
+    optimizer.step()
+    state = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
+    group = dist.new_group(backend="gloo")
+    writer = checkpoint.FileSystemWriter(f"{job['store']}-saved", cache_staged_state_dict=True)
+
+    def sample() -> dict[str, float]:
+        dist.barrier()
+        start = now(device)
+        pending: Any = checkpoint.async_save(state, storage_writer=writer, process_group=group)
+        seconds = time.perf_counter() - start
+        pending.result()
+        return {"seconds": seconds}
+
+    return sample
+
+
+def step(job: Job, device: torch.device) -> Sampler:
+    meet(job, device)
     stock_layers = job["workload"] == "stock_layers"
     model = torch.nn.parallel.DistributedDataParallel(
         (Transformer() if stock_layers else FloWaveNet(Config(**job["model"]))).to(device),
@@ -135,7 +167,8 @@ def main() -> None:
     if device.type == "cuda":
         torch.cuda.set_device(device)
         torch.backends.cudnn.benchmark = True
-    sample = {"tail": tail, "step": step, "stock_layers": step}[job["workload"]](job, device)
+    makers = {"tail": tail, "step": step, "stock_layers": step, "saves": saves}
+    sample = makers[job["workload"]](job, device)
     for _ in sys.stdin:
         print(json.dumps(sample() | {"peak_bytes": peak_bytes(device)}), flush=True)
     if dist.is_initialized():

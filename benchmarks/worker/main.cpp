@@ -68,6 +68,8 @@ std::unique_ptr<Workload> make_workload(const nlohmann::json& settings) {
           .count = settings.value("count", false),
           .marked = settings.value("marked", false),
           .blocking = settings.value("blocking", false),
+          .kept = settings.value("kept", 0L),
+          .folder = settings.value("folder", ""),
           .rescue = settings.value("rescue", ""),
           .lr = settings.at("lr"),
           .clips = settings.value("batch", 1L),
@@ -93,6 +95,7 @@ std::unique_ptr<Workload> make_workload(const nlohmann::json& settings) {
       {"bookkeeping", make_bookkeeping},
       {"state", make_state},
       {"saves", make_saves},
+      {"restart", make_restart},
       {"bandwidth", make_bandwidth},
       {"products", make_products},
       {"checksums", make_checksums}};

@@ -1,4 +1,4 @@
-// What saving costs a training loop.
+// What saving and resuming cost a training loop.
 
 #include <ATen/Functions.h>
 #include <lockstep/plugin/plugin.h>
@@ -14,77 +14,124 @@ namespace {
 
 namespace fs = std::filesystem;
 
-class Saves final : public Workload {
+/// A number of this process's, from /proc.
+double own_count(const char* file, const std::string& key) {
+  std::ifstream lines(fs::path("/proc/self") / file);
+  double count = 0;
+  for (std::string word; lines >> word && word != key;) {
+  }
+  lines >> count;
+  return count;
+}
+
+/// The most bytes that are resident during `action`.
+double peak_in(const std::function<void()>& action) {
+  std::ofstream("/proc/self/clear_refs") << 5;
+  action();
+  return 1024 * own_count("status", "VmHWM:");
+}
+
+struct Trainer {
+  explicit Trainer(const Job& job)
+      : world(make_world(job)),
+        model(job.tensors > 0 ? make_tiny_tensors(job) : make_model(job)),
+        optimizer(make_optimizer(job, *model)),
+        plugin(std::make_unique<Plugin>(
+            world, *model, *optimizer,
+            PluginOptions{.opt_level = job.half ? OptLevel::O2 : OptLevel::O0,
+                          .shard_optimizer = job.sharded,
+                          .compact_masters = job.compact_masters,
+                          .compact_moments = job.compact_moments})) {
+    for (const auto& parameter : model->parameters())
+      weight_bytes += sizeof(float) * parameter.numel();
+  }
+
+  /// It has no activations, so it is the smallest step that there can be.
+  void step() const {
+    std::vector<at::Tensor> sums;
+    for (const auto& parameter : model->parameters()) sums.push_back(parameter.sum(at::kFloat));
+    plugin->backward(at::stack(sums).sum());
+    TORCH_CHECK(plugin->step().applied(), "the step was skipped, so it may have made no state");
+  }
+  /// A weight and two moments.
+  std::size_t state_bytes() const { return 3 * weight_bytes; }
+
+  World world;
+  std::shared_ptr<torch::nn::Module> model;
+  std::unique_ptr<torch::optim::Optimizer> optimizer;
+  std::unique_ptr<Plugin> plugin;
+  std::size_t weight_bytes = 0;
+};
+
+/// Takes one sample. The first run in a folder resumes nothing.
+class Restart final : public Workload, Trainer {
+ public:
+  explicit Restart(const Job& job) : Trainer(job), root_(job.folder) {}
+
+  Sample sample() override {
+    const double start = now();
+    const double read_before = own_count("io", "rchar:");
+    Sample result{{"resume_bytes", peak_in([&] { plugin->resume(root_); })}};
+    result["seconds"] = now() - start;
+    result["read_bytes"] = own_count("io", "rchar:") - read_before;
+    result["step_bytes"] = peak_in([&] {
+      for (int k = 0; k < 3; ++k) step();
+    });
+    result["save_bytes"] = peak_in([&] { plugin->save(root_, {.keep_last = 1}); });
+    result["end_bytes"] = peak_in([&] { plugin.reset(); });
+    result["weight_bytes"] = static_cast<double>(weight_bytes);
+    result["state_bytes"] = static_cast<double>(state_bytes());
+    return result;
+  }
+
+ private:
+  fs::path root_;
+};
+
+class Saves final : public Workload, Trainer {
  public:
   explicit Saves(const Job& job)
-      : blocking_(job.blocking),
-        world_(make_world(job)),
-        model_(job.tensors > 0 ? make_tiny_tensors(job) : make_model(job)),
-        optimizer_(make_optimizer(job, *model_)),
-        plugin_(world_, *model_, *optimizer_,
-                {.opt_level = job.half ? OptLevel::O2 : OptLevel::O0,
-                 .shard_optimizer = job.sharded,
-                 .compact_masters = job.compact_masters,
-                 .compact_moments = job.compact_moments}),
-        root_(world_.broadcast(fs::temp_directory_path() / c10::str("lockstep-bench-", getpid()))) {
-    std::vector<at::Tensor> sums;
-    for (const auto& parameter : model_->parameters()) {
-      sums.push_back(parameter.sum(at::kFloat));
-      // A weight and two moments.
-      bytes_ += 3 * sizeof(float) * parameter.numel();
+      : Trainer(job),
+        options_{.keep_last = job.kept > 0 ? 0 : 1, .background = !job.blocking},
+        root_(world.broadcast(fs::temp_directory_path() / c10::str("lockstep-bench-", getpid()))) {
+    for (std::int64_t k = 0; k < job.kept; ++k) {
+      step();
+      plugin->save(root_, options_);
     }
-    plugin_.backward(at::stack(sums).sum());
-    TORCH_CHECK(plugin_.step().applied(), "the step was skipped, so it may have made no state");
+    step();
   }
   ~Saves() override {
     std::error_code ignored;
-    if (world_.is_main()) fs::remove_all(root_, ignored);
+    if (world.is_main()) fs::remove_all(root_, ignored);
   }
 
   Sample sample() override {
     // The slowest rank's sample counts, so all need rank 0's time.
-    const double copy = blocking_ ? 0 : world_.mean(copy_seconds(), world_.is_main() ? 1 : 0);
-    world_.barrier();
-    const double resident = resident_bytes("VmRSS:");
-    // Starts the peak afresh.
-    std::ofstream("/proc/self/clear_refs") << 5;
-    const double start = now(world_.device());
-    plugin_.save(root_, {.keep_last = 1, .background = !blocking_});
+    const double copy =
+        options_.background ? world.mean(copy_seconds(), world.is_main() ? 1 : 0) : 0;
+    world.barrier();
+    const double start = now(world.device());
+    plugin->save(root_, options_);
     const double seconds = now() - start;
-    plugin_.wait_for_save();
+    plugin->wait_for_save();
     return {{"seconds", seconds},
             {"copy_seconds", copy},
-            {"growth_bytes", resident_bytes("VmHWM:") - resident},
-            {"state_bytes", static_cast<double>(bytes_)}};
+            {"state_bytes", static_cast<double>(state_bytes())}};
   }
 
  private:
-  static double resident_bytes(const std::string& key) {
-    std::ifstream status("/proc/self/status");
-    double kilobytes = 0;
-    for (std::string word; status >> word && word != key;) {
-    }
-    status >> kilobytes;
-    return 1024 * kilobytes;
-  }
-
   /// One memcpy of the state's size on rank 0, between memory that has been touched.
   double copy_seconds() {
-    if (!world_.is_main()) return 0;
-    from_.resize(bytes_, 1);
-    to_.resize(bytes_, 2);
+    if (!world.is_main()) return 0;
+    from_.resize(state_bytes(), 1);
+    to_.resize(state_bytes(), 2);
     const double start = now();
-    std::memcpy(to_.data(), from_.data(), bytes_);
+    std::memcpy(to_.data(), from_.data(), state_bytes());
     return now() - start;
   }
 
-  bool blocking_;
-  World world_;
-  std::shared_ptr<torch::nn::Module> model_;
-  std::unique_ptr<torch::optim::Optimizer> optimizer_;
-  Plugin plugin_;
+  SaveOptions options_;
   fs::path root_;
-  std::size_t bytes_ = 0;
   std::vector<char> from_, to_;
 };
 
@@ -92,6 +139,10 @@ class Saves final : public Workload {
 
 std::unique_ptr<Workload> make_saves(const Job& job) {
   return std::make_unique<Saves>(job);
+}
+
+std::unique_ptr<Workload> make_restart(const Job& job) {
+  return std::make_unique<Restart>(job);
 }
 
 }  // namespace lockstep::benchmarks

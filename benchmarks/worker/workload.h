@@ -32,6 +32,10 @@ struct Job {
   bool marked = false;
   /// For a save: not in the background.
   bool blocking = false;
+  /// For a save: beside so many others, all of which stay.
+  std::int64_t kept = 0;
+  /// For a restart.
+  std::string folder{};
   /// For a step: with rescue checkpoints on, which would go to this folder.
   std::string rescue{};
   double lr = 0;
@@ -63,9 +67,10 @@ std::unique_ptr<Workload> make_stock_layers(const Job& job);
 std::unique_ptr<Workload> make_bookkeeping(const Job& job);
 /// The growth of the CPU's heap from making the model and training it at O2.
 std::unique_ptr<Workload> make_state(const Job& job);
-/// How long a save keeps the loop waiting, and how much memory it takes. The model is `tensors`
-/// tiny ones, if any.
+/// How long a save keeps the loop waiting. The model is `tensors` tiny ones, if any.
 std::unique_ptr<Workload> make_saves(const Job& job);
+/// The peaks of a process that resumes, steps, saves and destroys its plugin.
+std::unique_ptr<Workload> make_restart(const Job& job);
 /// The bytes a second of LibTorch's simplest loops, over `elements` floats.
 std::unique_ptr<Workload> make_bandwidth(const Job& job);
 /// The floating-point operations a second of a plain product of two `elements`-sized matrices.

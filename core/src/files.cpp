@@ -1,5 +1,6 @@
 #include <fcntl.h>
 #include <lockstep/core/detail/files.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <cerrno>
@@ -32,12 +33,26 @@ fs::path temporary_in(const fs::path& folder) {
   return folder / (std::string(kTemporaryPrefix) + std::to_string(high << 32 | device()));
 }
 
+void copy_access(const fs::path& model, const fs::path& path) {
+  struct stat old {};
+  if (::stat(model.c_str(), &old) != 0) return;
+  const bool has_group = ::chown(path.c_str(), old.st_uid, old.st_gid) == 0 ||
+                         ::chown(path.c_str(), -1, old.st_gid) == 0;
+  // Some file systems have no modes.
+  ::chmod(path.c_str(), old.st_mode & (has_group ? 07777 : 07707));
+}
+
 // Renaming would put a regular file in the place of a link, a device or a pipe.
 FileReplacement::FileReplacement(const fs::path& target)
     : target_(fs::weakly_canonical(target)), draft_(temporary_in(target_.parent_path())) {
   if (fs::exists(target_) && !fs::is_regular_file(target_)) {
     throw FileFault("it is not a regular file");
   }
+  // The target may be private.
+  const int descriptor = ::open(draft_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC,
+                                fs::exists(target_) ? 0600 : 0666);
+  if (descriptor < 0) throw_errno(errno);
+  ::close(descriptor);
 }
 
 FileReplacement::~FileReplacement() {
@@ -47,6 +62,7 @@ FileReplacement::~FileReplacement() {
 
 void FileReplacement::commit() const {
   sync_path(draft_);
+  copy_access(target_, draft_);
   fs::rename(draft_, target_);
   sync_path(target_.parent_path());
 }

@@ -1,4 +1,5 @@
-// The host's handle, which passes each call to its owner. Hooks are added in plugin_hooks.cpp.
+// The host's handle, which passes each call to its owner. Hooks and checkpoints have their own
+// files.
 
 #include <lockstep/core/detail/text.h>
 #include <lockstep/ddp/detail/exchange.h>
@@ -21,7 +22,7 @@ Plugin::Impl::Impl(const World& of_world, const Models& models, const Optimizers
     : world(of_world),
       work(attach(world, {models, optimizers}, options)),
       replicas(detail::Replicas::attach(world, work, site)) {
-  hooks.observers = {&rates, &saver, &rescuer};
+  hooks.observers = {this, &rates, &saver, &rescuer};
 }
 
 Plugin::Plugin(const World& world, const ModelRef& model, torch::optim::Optimizer& optimizer,
@@ -52,7 +53,7 @@ Plugin::PrecisionScope::PrecisionScope(Plugin& plugin) {
   // A hook may write to the weights, as it could on the CPU.
   if (self.hooks.has_prompt_hook()) self.read_result();
   self.hooks.before_forward.run();
-  self.hooks.share_options();
+  self.follow_groups(false);
   // What is written inside swap_in() does not last.
   const bool watched = !self.swaps.active();
   watched ? self.step.begin_forward() : self.step.take_changes(detail::Look::replacements);
@@ -88,7 +89,7 @@ void Plugin::backward(const at::Tensor& loss, const BackwardOptions& options,
 
 void Plugin::scale_loss(const at::Tensor& loss, const std::function<void(const at::Tensor&)>& run,
                         const BackwardOptions& options, const CallSite& site) {
-  impl().hooks.share_options();
+  impl().follow_groups(true);
   impl().step.backward({loss, options, run}, site);
 }
 
@@ -228,48 +229,6 @@ at::Tensor Plugin::grad_norms() {
   return impl().engine.grad_norms();
 }
 
-std::filesystem::path Plugin::save(const std::filesystem::path& root, const SaveOptions& options,
-                                   const CallSite& site) {
-  return detail::together(world(), [&] { return impl().saver.save(root, options, site); });
-}
-
-void Plugin::wait_for_save(const CallSite& site) {
-  detail::together(world(), [&] { impl().saver.wait(site); });
-}
-
-void Plugin::rescue_to(const std::filesystem::path& root, const CallSite& site) {
-  impl().rescuer.enable(root, site);
-}
-
-void Plugin::load(const std::filesystem::path& path, const CallSite& site) {
-  detail::together(world(), [&] { impl().checkpointer.load(path, site); });
-}
-
-std::optional<std::filesystem::path> Plugin::resume(const std::filesystem::path& root,
-                                                    const CallSite& site) {
-  return detail::together(world(), [&] { return impl().checkpointer.resume(root, site); });
-}
-
-StateDict Plugin::weights(const CallSite& site) {
-  return detail::together(
-      world(), [&] { return impl().checkpointer.weights(site); }, impl().shards_masters());
-}
-
-void Plugin::export_weights(const std::filesystem::path& file, const CallSite& site) {
-  detail::together(
-      world(), [&] { impl().checkpointer.export_weights(file, site); }, impl().shards_masters());
-}
-
-void Plugin::load_weights(const std::filesystem::path& path, const CallSite& site) {
-  load_weights(path, LoadOptions(), site);
-}
-
-LoadReport Plugin::load_weights(const std::filesystem::path& path, const LoadOptions& options,
-                                const CallSite& site) {
-  return detail::together(world(),
-                          [&] { return impl().checkpointer.load_weights(path, options, site); });
-}
-
 Scope Plugin::swap_in(const StateDict& values) {
   Impl& self = impl();
   self.read_result();
@@ -279,7 +238,7 @@ Scope Plugin::swap_in(const StateDict& values) {
 
 Scope Plugin::fp32_weights(const CallSite& site) {
   const auto lend = [&] {
-    impl().checkpointer.before_reading(site);
+    impl().before_reading(site);
     impl().work.refresh();
     return impl().engine.weights.lend_copies(*impl().replicas);
   };

@@ -2,7 +2,7 @@
 #include <c10/util/ScopeExit.h>
 #include <lockstep/core/detail/text.h>
 #include <lockstep/samplers/detail/order.h>
-#include <lockstep/samplers/distributed_sampler.h>
+#include <lockstep/samplers/detail/sampler_access.h>
 
 #include <cmath>
 #include <sstream>
@@ -31,6 +31,40 @@ const std::string& stored_position(const StateDict& state) {
   const auto found = state.values.find("position");
   if (found == state.values.end()) throw CheckpointError("it holds no sampler's position");
   return found->second;
+}
+
+/// Tells the rescues of `run`, and of those that it is part of, when a loop has trained to an
+/// epoch's end, and when the next one begins.
+std::shared_ptr<samplers::LoopWatcher> closing_watcher(
+    detail::Run& run, const std::shared_ptr<samplers::DistributedSampler>& sampler,
+    const std::string& prefix, const std::shared_ptr<HookHandle>& handle) {
+  struct Loop {
+    std::int64_t epoch = 0;
+    std::int64_t steps = 0;
+    bool in_step = false;
+    bool closing = false;
+  };
+  return std::make_shared<samplers::LoopWatcher>([=, &run, loop = Loop()](bool opens) mutable {
+    if (!handle->active()) return;
+    detail::ignoring_errors([&] {
+      const bool was_closing = loop.closing;
+      std::optional<StateDict> position;
+      if (opens) {
+        loop = {sampler->epoch(), run.steps(), run.step.accumulating()};
+      } else if (sampler->epoch() == loop.epoch + 1 &&
+                 (run.steps() > loop.steps || (run.step.accumulating() && !loop.in_step))) {
+        loop.closing = true;
+        position = {.values = {{"position",
+                                samplers::SamplerAccess::state_at_end_of(*sampler, loop.epoch)}}};
+      }
+      if (loop.closing == was_closing) return;
+      std::string full = prefix;
+      for (std::optional<detail::Run::Member> next{{&run, ""}}; next; next = next->run->parent()) {
+        full.insert(0, next->prefix);
+        if (next->run->on_closing) next->run->on_closing(full, position);
+      }
+    });
+  });
 }
 
 template <typename Hook>
@@ -99,11 +133,11 @@ HookHandle Plugin::require_same(const std::string& name, const std::string& valu
 }
 
 HookHandle Plugin::add_state(const std::string& name, StateHooks hooks) {
-  return impl().checkpointer.add({name, std::move(hooks)});
+  return impl().run.add(name, std::move(hooks));
 }
 
 HookHandle Plugin::add_plugin(Plugin& other, const std::string& name) {
-  return impl().checkpointer.add({.name = name, .plugin = &other});
+  return impl().run.add(name, {}, &other.impl().run);
 }
 
 HookHandle Plugin::add_scheduler(torch::optim::LRScheduler& scheduler, const std::string& name) {
@@ -142,14 +176,17 @@ HookHandle Plugin::add_schedule(std::function<double(std::int64_t)> factor,
                     " after ", count, " updates; it must be finite and not negative");
     *current = value;
   };
-  // The checkpointer applies the factors once all schedules have theirs.
-  const auto load = [&rates, evaluate](const StateDict& stored) {
-    rates.load(stored);
+  // A load applies the factors once all schedules have theirs. If this one is added only after it,
+  // an earlier one may have moved the rates on.
+  const auto follows_another = std::make_shared<bool>(rates.has_factors());
+  const auto load = [&rates, evaluate, follows_another](const StateDict& stored) {
+    if (!*follows_another) rates.load(stored);
     evaluate();
   };
   HookHandle state = add_state(
       name, {[&rates] { return rates.save(); },
              [&rates](const StateDict& stored) { rates.check(stored); }, load, Rescue::settled});
+  *follows_another = false;
   auto undo = c10::make_scope_exit([&] { state.remove(); });
   const auto apply = [&rates, evaluate](const auto&... /*result*/) {
     // First with the old factor, in case another schedule has ended.
@@ -179,10 +216,13 @@ HookHandle Plugin::add_sampler(const samplers::DistributedSampler& sampler,
                   ".world_size = world.size()}");
   // Copies share their position.
   const auto copy = std::make_shared<samplers::DistributedSampler>(sampler);
-  const HookHandle state = add_state(
+  const auto handle = std::make_shared<HookHandle>();
+  const auto watcher = closing_watcher(impl().run, copy, "state/" + name + "/", handle);
+  samplers::SamplerAccess::watch(sampler, watcher);
+  const HookHandle state = *handle = add_state(
       name,
       {.save =
-           [copy] {
+           [copy, watcher] {
              return StateDict{.values = {{"position", copy->state()}}};
            },
        .check = [copy](const StateDict& stored) { copy->check_state(stored_position(stored)); },

@@ -1,7 +1,7 @@
 #include "saved_model.h"
 
+#include <lockstep/checkpoint/detail/checkpoint_files.h>
 #include <lockstep/core/detail/prefixes.h>
-#include <lockstep/plugin/detail/checkpoint_files.h>
 #include <lockstep/plugin/safetensors.h>
 #include <lockstep/plugin/saved.h>
 
@@ -44,7 +44,7 @@ std::vector<fs::path> candidate_checkpoints(const ModelChoice& choice) {
 
 SavedModel load_checkpoint(const fs::path& checkpoint, bool average) {
   // Read once, since a large checkpoint takes seconds.
-  const StateDict all = detail::read_checkpoint(checkpoint).state;
+  const StateDict all = detail::read_checkpoint(checkpoint, {"model/", "state/"});
   const auto state_named = [&](const char* name) {
     return detail::with_prefix(all, c10::str("state/", name, "/"));
   };

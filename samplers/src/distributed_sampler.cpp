@@ -1,4 +1,4 @@
-#include <lockstep/samplers/distributed_sampler.h>
+#include <lockstep/samplers/detail/sampler_access.h>
 #include <torch/serialize/archive.h>
 
 #include <algorithm>
@@ -30,7 +30,8 @@ struct DistributedSampler::Impl {
     const Position saved = parse_state(order, state);
     if (saved.batch < batch_count(options)) return saved;
     // With match_python, an epoch's last batch may exist only on some numbers of ranks.
-    if (options.match_python && saved.batch == batch_count(options)) return {saved.epoch + 1, 0};
+    if (options.match_python && saved.batch == batch_count(options))
+      return {saved.epoch, Position::kEnd};
     throw CheckpointError("the sampler's state is at batch " + std::to_string(saved.batch) +
                           ", but an epoch has " + std::to_string(batch_count(options)));
   }
@@ -39,8 +40,19 @@ struct DistributedSampler::Impl {
     position = target;
     uncounted = false;
     just_loaded = false;
+    unclosed = false;
     if (loop != Loop::None) loop = Loop::Ended;
     next_to_load.reset();
+  }
+
+  // Without the lock, since they read the state.
+  void tell_watchers(bool opens) {
+    std::unique_lock lock(mutex);
+    const auto all = watchers;
+    lock.unlock();
+    for (const auto& one : all) {
+      if (const auto watcher = one.lock()) (*watcher)(opens);
+    }
   }
 
   const SamplerOptions options;
@@ -58,6 +70,9 @@ struct DistributedSampler::Impl {
   // The loader was iterated directly, so `position` is only where its next pass starts.
   bool uncounted = false;
   bool just_loaded = false;
+  // The last epoch's last batch was consumed, and no loop has run to its end since.
+  bool unclosed = false;
+  std::vector<std::weak_ptr<const LoopWatcher>> watchers;
 };
 
 DistributedSampler::DistributedSampler(SamplerOptions options) {
@@ -110,7 +125,20 @@ std::string DistributedSampler::state() const {
         "prefetched. Write `for (auto& batch : sampler.batches(*loader))`, or save between epochs "
         "after set_epoch()");
   }
-  return format_state(impl_->order, impl_->position);
+  const Position& next = impl_->position;
+  return format_state(impl_->order,
+                      impl_->unclosed ? Position{next.epoch - 1, Position::kEnd} : next);
+}
+
+void SamplerAccess::watch(const DistributedSampler& sampler,
+                          const std::shared_ptr<const LoopWatcher>& watcher) {
+  const std::scoped_lock lock(sampler.impl_->mutex);
+  std::erase_if(sampler.impl_->watchers, [](const auto& one) { return one.expired(); });
+  sampler.impl_->watchers.push_back(watcher);
+}
+
+std::string SamplerAccess::state_at_end_of(const DistributedSampler& sampler, int64_t epoch) {
+  return format_state(sampler.impl_->order, {epoch, Position::kEnd});
 }
 
 void DistributedSampler::check_state(const std::string& state) const {
@@ -135,7 +163,9 @@ void DistributedSampler::reset(std::optional<size_t> new_size) {
   }
   self.loading_epoch = self.position.epoch;
   self.next_to_load = self.position.batch;
+  if (self.position.batch == Position::kEnd) self.next_to_load.reset();
   self.just_loaded = false;
+  self.unclosed = false;
   self.uncounted = self.loop == Impl::Loop::None;
   if (self.uncounted) {
     self.position = {self.position.epoch + 1, 0};
@@ -182,11 +212,14 @@ void DistributedSampler::open_loop(const torch::data::FullDataLoaderOptions& loa
   if (!loader.enforce_ordering && loader.workers > 1) {
     throw UsageError("sampler: ranks would mix different batches; leave enforce_ordering on");
   }
-  const std::scoped_lock lock(impl_->mutex);
+  std::unique_lock lock(impl_->mutex);
   if (impl_->loop != Impl::Loop::None) {
     throw UsageError("sampler: a batches() loop is running; give each loader its own sampler");
   }
   impl_->loop = Impl::Loop::Opening;
+  impl_->unclosed = false;
+  lock.unlock();
+  impl_->tell_watchers(true);
 }
 
 void DistributedSampler::require_own_loader() const {
@@ -196,12 +229,13 @@ void DistributedSampler::require_own_loader() const {
   }
 }
 
-std::optional<Share> DistributedSampler::upcoming() const {
+std::optional<Share> DistributedSampler::upcoming() {
   Impl& self = *impl_;
   const std::scoped_lock lock(self.mutex);
-  if (self.loop != Impl::Loop::Running || self.position.epoch != self.loading_epoch) {
-    return std::nullopt;
-  }
+  if (self.loop != Impl::Loop::Running) return std::nullopt;
+  if (self.position.batch == Position::kEnd) self.position = {self.position.epoch + 1, 0};
+  self.unclosed = false;
+  if (self.position.epoch != self.loading_epoch) return std::nullopt;
   const int64_t length = batch_length(self.options, self.position.batch);
   const int64_t unrepeated = std::clamp<int64_t>(
       self.options.dataset_size - self.position.batch * self.options.global_batch_size, 0, length);
@@ -215,10 +249,12 @@ std::optional<Share> DistributedSampler::upcoming() const {
 void DistributedSampler::consume() {
   const std::scoped_lock lock(impl_->mutex);
   Position& position = impl_->position;
-  if (++position.batch == batch_count(impl_->options)) position = {position.epoch + 1, 0};
+  impl_->unclosed = ++position.batch == batch_count(impl_->options);
+  if (impl_->unclosed) position = {position.epoch + 1, 0};
 }
 
 void DistributedSampler::close_loop() noexcept {
+  impl_->tell_watchers(false);
   const std::scoped_lock lock(impl_->mutex);
   impl_->loop = Impl::Loop::None;
   impl_->next_to_load.reset();

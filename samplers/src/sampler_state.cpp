@@ -19,8 +19,7 @@ std::string read_value(std::istream& words, const std::string& key) {
   return word.substr(key.size() + 1);
 }
 
-int64_t read_count(std::istream& words, const std::string& key) {
-  const std::string text = read_value(words, key);
+int64_t as_count(const std::string& text) {
   int64_t count = -1;
   const char* end = std::from_chars(text.data(), text.data() + text.size(), count).ptr;
   if (count < 0 || count == std::numeric_limits<int64_t>::max() || *end != '\0') refuse_malformed();
@@ -49,7 +48,7 @@ std::string describe_order(const SamplerOptions& options) {
 
 std::string format_state(const std::string& order, Position position) {
   return order + " epoch=" + std::to_string(position.epoch) +
-         " batch=" + std::to_string(position.batch);
+         " batch=" + (position.batch == Position::kEnd ? "end" : std::to_string(position.batch));
 }
 
 Position parse_state(const std::string& order, const std::string& state) {
@@ -65,8 +64,9 @@ Position parse_state(const std::string& order, const std::string& state) {
                                               "weights alone"));
   }
   Position position;
-  position.epoch = read_count(theirs, "epoch");
-  position.batch = read_count(theirs, "batch");
+  position.epoch = as_count(read_value(theirs, "epoch"));
+  const std::string batch = read_value(theirs, "batch");
+  position.batch = batch == "end" ? Position::kEnd : as_count(batch);
   if (std::string extra; theirs >> extra) refuse_malformed();
   return position;
 }

@@ -9,6 +9,9 @@
 namespace lockstep::samplers {
 
 struct Position {
+  /// In place of a batch: all are consumed, but the loop over them has yet to end.
+  static constexpr int64_t kEnd = -1;
+
   int64_t epoch = 0;
   int64_t batch = 0;
 };

@@ -158,6 +158,16 @@ TEST(Compact, LeavingGivesBackStockState) {
   }
 }
 
+TEST(Compact, MomentsTakeNoMoreMemoryAfterTheEndUntilTheyAreUsed) {
+  Player player(compact());
+  player.train(0, 3);
+  const at::Tensor expected = player.stored("moments/big/exp_avg");
+  player.amp.reset();
+  const at::Tensor& moment = player.state_of(player.big).exp_avg();
+  EXPECT_EQ(moment.storage().data(), nullptr);
+  EXPECT_TRUE(moment.t().cpu().equal(expected.t()));
+}
+
 TEST(Compact, APrunedWeightStaysZeroAndASwapLosesNothing) {
   Player player(compact());
   player.train(0, 3);

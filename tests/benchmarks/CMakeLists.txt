@@ -10,6 +10,6 @@ set_tests_properties(benchmark_peer PROPERTIES SKIP_RETURN_CODE 77)
 add_test(NAME benchmark_smoke
   COMMAND "${LOCKSTEP_PYTHON}" -B "${folder}/run.py" --smoke --device cpu
           --only tail_paper_fp32 tail_paper_o2 step_small_half step_stock_layers overheads state operators
-          step_captured waveglow rules peaks registers counts
+          step_captured waveglow rules peaks registers counts saves restarts
           --bin "$<TARGET_FILE_DIR:lockstep-bench-worker>" --out "${CMAKE_CURRENT_BINARY_DIR}/smoke")
 set_tests_properties(benchmark_smoke PROPERTIES TIMEOUT 600)

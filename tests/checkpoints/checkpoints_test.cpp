@@ -1,7 +1,9 @@
 // Saving, stopping and resuming through the Plugin, each time in new processes.
-#include <lockstep/plugin/detail/checkpoint_files.h>
+#include <lockstep/checkpoint/detail/checkpoint_files.h>
 #include <lockstep/plugin/safetensors.h>
+#include <lockstep/plugin/saved.h>
 
+#include "storage/written.h"
 #include "trainer/runs.h"
 
 namespace lockstep::shell_test {
@@ -66,6 +68,35 @@ TEST_F(Checkpoints, S6KillsInTheMiddleOfSavesLoseNothing) {
   expect_same_checkpoint("whole", "killed", 12);
 }
 
+// LOCKSTEP_SOAK_KILLS sets the length of the soak.
+TEST_F(Checkpoints, S6KillsInTheMiddleOfSavesInPartsLoseNothing) {
+  const char* soak = std::getenv("LOCKSTEP_SOAK_KILLS");
+  const std::string job = " test_trainer noisy=1 level=O2 shard=1 steps=40 ";
+  succeed("lockstep-run -n 3" + job + "out=whole");
+  for (int round = 0; round < (soak != nullptr ? std::stoi(soak) : 3); ++round) {
+    const Transcript result =
+        succeed(c10::str("rm -rf killed; lockstep-run -n 3 --max-restarts 1", job,
+                         "out=killed save_every=2 fault=kill_saving",
+                         " fault_step=4 fault_starts=1 fault_rank=", round % 3,
+                         " background=", round % 2, " fault_delay=", round * 331 % 6000));
+    EXPECT_THAT(result.err, AllOf(HasSubstr("was killed by SIGKILL"),
+                                  ::testing::Not(HasSubstr("passing over"))));
+    expect_same_checkpoint("whole", "killed", 40);
+    for (const auto& one : list_saved(folder / "killed")) EXPECT_NO_THROW(read_saved_weights(one));
+  }
+}
+
+TEST_F(Checkpoints, ASecondRunInAFolderIsRefusedUnlessTheFirstHasFrozen) {
+  const Transcript result = succeed(R"sh(
+    test_trainer save_every=5 fault=idle fault_step=11 & first=$!
+    trap 'kill -KILL $first' EXIT
+    await test -d run/step-00000010
+    test_trainer steps=1 rescue=1 && exit 1
+    kill -STOP $first
+    test_trainer steps=1 rescue=1)sh");
+  EXPECT_THAT(result.err, HasSubstr("another run that is still alive"));
+}
+
 TEST_F(Checkpoints, S6AFullDiskFailsOnAllRanksAndKeepsTheLastGoodOne) {
   const Transcript full = run(R"sh(
     lockstep-run -n 2 sh -c 'test_trainer save_every=3 fault=full_disk fault_step=5 2>&1')sh");
@@ -87,16 +118,17 @@ TEST_F(Checkpoints, S7ResumingPassesOverDamageAndSaysSo) {
 
 TEST_F(Checkpoints, S7ARefusedCheckpointChangesNothing) {
   succeed(on_ranks(2, {"steps=3 out=good", "out=wide width=8", "out=noisy width=7 noisy=1"}));
-  const StateDict good = detail::read_checkpoint(folder / "good/step-00000003").state;
+  const StateDict good = detail::read_checkpoint(folder / "good/step-00000003");
   // These two have sound files, and are found wanting only after the weights have passed.
   StateDict other_data = good;
   std::string& position = other_data.values.at("state/sampler/position");
   position.replace(position.find("size=47"), 7, "size=48");
-  detail::write_checkpoint(folder / "other-data", 3, other_data, {});
+  test::write_checkpoint(folder / "other-data", 3, other_data, {});
   StateDict bad_random = good;
   bad_random.tensors.at("random/1/cpu") = torch::zeros({3}, torch::kByte);
-  detail::write_checkpoint(folder / "bad-random", 3, bad_random, {});
-  succeed(R"sh(cp -r good newer; sed -i 's/"version": 1/"version": 3/' newer/*/manifest.json)sh");
+  test::write_checkpoint(folder / "bad-random", 3, bad_random, {});
+  succeed(R"sh(cp -r good newer; 
+    echo '{"format": "lockstep-checkpoint", "version": 4}' > newer/step-00000003/manifest.json)sh");
 
   const std::vector<std::pair<std::string, std::string>> cases = {{"wide", "hidden."},
                                                                   {"noisy", "norm."},
@@ -141,7 +173,7 @@ TEST_F(Checkpoints, S9OneRankAloneMayExportButNotSave) {
     EXPECT_EQ(result.status, 1);
     EXPECT_THAT(result.err, AllOf(HasSubstr("rank 0"), HasSubstr("rank 1"), HasSubstr("main.cpp:"),
                                   HasSubstr(fault == "save_alone" ? "save()" : "sharded")));
-    EXPECT_THAT(detail::list_checkpoints(folder / "alone"), SizeIs(0));
+    EXPECT_THAT(list_saved(folder / "alone"), SizeIs(0));
   }
 }
 
@@ -153,7 +185,7 @@ TEST_F(Checkpoints, S10ASignalStopsAllRanksAtOneStepAfterSaving) {
     const auto ends = lines_in(succeed("rm -rf run\n" + script).out);
     const int steps = static_cast<int>(lines_in(text_of("run/log")).size());
     EXPECT_THAT(ends, AllOf(SizeIs(3), Each(::testing::EndsWith(" " + std::to_string(steps)))));
-    EXPECT_EQ(detail::read_checkpoint(detail::list_checkpoints(folder / "run").at(0)).step, steps);
+    EXPECT_EQ(list_saved(folder / "run").at(0), detail::checkpoint_path(folder / "run", steps));
   }
   succeed(on_ranks(3, {""}));
   expect_oracle_losses("run", step_range(1, 12));
@@ -163,8 +195,11 @@ TEST_F(Checkpoints, S10ASignalStopsAllRanksAtOneStepAfterSaving) {
 TEST_F(Checkpoints, AStoredOneLoadsWholeAndTrainsOn) {
   succeed(on_ranks(1, {"load='" STORED_CHECKPOINT "' level=O2 half=fp16 steps=0 out=again",
                        "level=O0 steps=12 out=on"}));
-  const StateDict stored = detail::read_checkpoint(STORED_CHECKPOINT).state;
-  const StateDict again = detail::read_checkpoint(folder / "again/step-00000002").state;
+  StateDict stored = detail::read_checkpoint(STORED_CHECKPOINT);
+  // These two went by position, and are now in a list of names.
+  stored.values.erase("optimizers/groups");
+  stored.tensors.erase("amp/managed");
+  const StateDict again = detail::read_checkpoint(folder / "again/step-00000002");
   EXPECT_THAT(again.values, ::testing::IsSupersetOf(stored.values));
   for (const auto& [name, tensor] : stored.tensors) {
     EXPECT_TRUE(again.tensors.at(name).equal(tensor)) << name;

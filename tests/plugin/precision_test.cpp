@@ -2,8 +2,8 @@
 
 #include <torch/nn/modules/batchnorm.h>
 
+#include <lockstep/checkpoint/detail/checkpoint_files.h>
 #include <lockstep/core/detail/libtorch.h>
-#include <lockstep/plugin/detail/checkpoint_files.h>
 #include <torch/serialize.h>
 
 #include <torch/csrc/autograd/autograd.h>
@@ -138,7 +138,7 @@ RANKS_TEST(Precision, OverflowOnOneRankSkipsOnAll) {
       };
       const auto snapshot = [&](const char* name) {
         const auto path = plugin.save(rank.folder / name);
-        return rank.number == 0 ? detail::read_checkpoint(path).state : StateDict{};
+        return rank.number == 0 ? detail::read_checkpoint(path) : StateDict{};
       };
       EXPECT_TRUE(step(0, 0).applied());
       const StateDict before = snapshot("before");

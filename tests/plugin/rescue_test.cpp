@@ -1,6 +1,6 @@
 // A survivor saves the last completed step. LOCKSTEP_SOAK_KILLS sets the length of the soak.
 
-#include <lockstep/plugin/detail/checkpoint_files.h>
+#include <lockstep/checkpoint/detail/checkpoint_files.h>
 #include <lockstep/plugin/saved.h>
 #include <torch/cuda.h>
 #include <torch/data/dataloader.h>
@@ -99,13 +99,14 @@ struct Job {
 
 std::int64_t newest_step(const fs::path& root) {
   const auto saved = list_saved(root);
-  return saved.empty() ? 0 : detail::read_checkpoint(saved[0]).step;
+  return saved.empty() ? 0
+                       : detail::read_checkpoint(saved[0]).tensors.at("steps").item<std::int64_t>();
 }
 
 /// All but the generators, which these processes do not seed.
 void expect_same_state(const fs::path& one, const fs::path& other) {
-  StateDict state = detail::read_checkpoint(one).state;
-  const StateDict expected = detail::read_checkpoint(other).state;
+  StateDict state = detail::read_checkpoint(one);
+  const StateDict expected = detail::read_checkpoint(other);
   state.values.erase(detail::kRescuer);
   EXPECT_EQ(state.values, expected.values);
   for (const auto& [name, tensor] : expected.tensors) {

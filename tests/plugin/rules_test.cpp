@@ -113,9 +113,6 @@ RANKS_TEST(Rules, ShardsAndResumesChangeNoBitOnUnlikeProcessors,
       sharded.plugin.wait_for_save();
       EXPECT_TRUE(sharded.weights().equal(whole.weights()));
       expect_replicas_equal(rank.world(), {whole.weights(), joined(sharded.net.parameters())});
-      EXPECT_THAT(
-          text_of(saved / "manifest.json"),
-          mentions(rule == "adam" || rule == "sgd" ? R"("version": 1)" : R"("version": 2)"));
 
       for (const bool shards : {false, true}) {
         Learner resumed(rank, rule, half(rule, compact, shards), 1);
@@ -149,7 +146,6 @@ RANKS_TEST(Rules, StoredArchivesStillLoad, .sizes = {2}) {
     earlier.train(4);
     const fs::path saved = earlier.plugin.save(rank.folder / rule);
     earlier.train(7);
-    EXPECT_THAT(text_of(saved / "manifest.json"), mentions(R"("version": 1)"));
     EXPECT_THAT(text_of(saved / "state.safetensors"), mentions("optimizers/archive0"));
     for (const bool sharded : {false, true}) {
       Learner later(rank, rule, {.shard_optimizer = sharded}, 1);

@@ -92,22 +92,16 @@ void save_three(Rank& rank) {
 }
 
 RANKS_TEST(History, AMisfitIsThrownAndNotPassedOver) {
-  for (const bool restarted : {false, true}) {
-    Net net;
-    const auto optimizer = make_adam({net.weights[0]});
+  for (const int layers : {3, 4}) {
+    Net net(layers);
+    const auto optimizer = make_adam(net.parameters());
     Plugin plugin(rank.world(), net, *optimizer);
-    if (restarted) {
-      EXPECT_THAT(thrown<CheckpointError>([&] { plugin.resume(rank.folder); }),
-                  mentions("step-00000002", "groups of [1, 1]"));
-      return;
-    }
-    for (int step = 0; step < 2; ++step) {
-      if (step == 1) optimizer->add_param_group(std::vector{net.weights[1]});
-      plugin.backward(net.loss(batch(rank.number, step)));
-      plugin.step();
-      plugin.save(rank.folder);
-    }
+    plugin.save(rank.folder / c10::str(layers));
   }
+  rank.world().on_main(
+      [&] { fs::rename(rank.folder / "4/step-00000000", rank.folder / "3/step-00000002"); });
+  EXPECT_THAT(thrown<CheckpointError>([&] { Trained(rank).plugin.resume(rank.folder / "3"); }),
+              mentions("step-00000002", "'b3'"));
 }
 
 RANKS_TEST(History, AReadErrorIsTriedAgainAndThenThrown, .sizes = {1}) {
@@ -127,7 +121,7 @@ RANKS_TEST(History, AReadErrorIsTriedAgainAndThenThrown, .sizes = {1}) {
   EXPECT_EQ(run.plugin.steps(), 6);
 
   std::ofstream(rank.folder / "step-00000006/manifest.json")
-      << R"({"format": "lockstep-checkpoint", "version": 3})";
+      << R"({"format": "lockstep-checkpoint", "version": 4})";
   EXPECT_THAT(thrown<CheckpointError>([&] { run.plugin.resume(rank.folder); }),
               mentions("a newer Lockstep"));
 }
@@ -156,7 +150,8 @@ RANKS_TEST(History, IsOneLineAndLosesNothing) {
   run.plugin.load(step(4));
   run.train(3);
   run.plugin.save(rank.folder);
-  expect_line(7);
+  expect_line(7, 2);
+  run.plugin.detach();
   Trained fresh(rank);
   fresh.train(8);
   fresh.plugin.save(rank.folder);
@@ -220,7 +215,9 @@ CPU_TEST(Saves, ALackOfItAnywhereInAShardedSaveIsNamedOnAllRanks, .sizes = {3},
       }
       rank.leave();
       struck = rank.world().mean(struck ? 1.0 : 0.0) > 0;
-      EXPECT_THAT(message, struck ? testing::Matcher<std::string>(mentions("bad_alloc")) : "");
+      // A background save that cannot have its copy becomes a blocking one.
+      if (!background || !message.empty())
+        EXPECT_THAT(message, struck ? testing::Matcher<std::string>(mentions("bad_alloc")) : "");
     }
     EXPECT_GT(allowed, 26);
   }

@@ -37,7 +37,7 @@ lockstep_simulate(plugin GPUS 3
   SKIP Loop.UnlikeMachinesStayBitwiseEqual)
 lockstep_simulate(trainers GPUS 3 QUICK Bare.* Buffers.* Earlier.* Forward.* Masters.* OwnSave.*)
 lockstep_simulate(reference_models GPUS 3 QUICK OnGpus.* */gpu GpuShape.Products*)
-lockstep_simulate(checkpoints GPUS 3 QUICK *.S5* *.AStored*)
+lockstep_simulate(checkpoints GPUS 3 QUICK *.S5* *.AStored* AddedState.* Groups.* Keeping.Ruined*)
 lockstep_simulate(clusters GPUS 3 QUICK *.F5* *.ARestartLoses*
   # The simulated NCCL has no network, and takes two hosts' first GPUs for one.
   SKIP Hosts.* MpiProgram.*)

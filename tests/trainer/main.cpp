@@ -34,7 +34,7 @@ struct Settings {
       {"out", "run"},        {"steps", "12"}, {"save_every", "0"}, {"level", "O0"},
       {"half", "bf16"},      {"width", "7"},  {"noisy", "0"},      {"shard", "0"},
       {"load", ""},          {"fault", ""},   {"fault_rank", "0"}, {"fault_step", "0"},
-      {"fault_starts", "1"}, {"rescue", "0"}};
+      {"fault_starts", "1"}, {"rescue", "0"}, {"background", "0"}, {"fault_delay", "0"}};
 };
 
 struct Examples : torch::data::datasets::Dataset<Examples, at::Tensor> {
@@ -54,12 +54,13 @@ int restart_count() {
 }
 
 // Kills this process a little after it begins to write a checkpoint, later at each restart.
-void kill_while_saving(const std::filesystem::path& out) {
-  std::thread([out] {
+void kill_while_saving(const std::filesystem::path& out, int64_t microseconds) {
+  std::thread([out, microseconds] {
     for (;;) {
       for (const auto& entry : std::filesystem::directory_iterator(out)) {
         if (!entry.path().filename().string().starts_with(".lockstep-partial")) continue;
-        std::this_thread::sleep_for(std::chrono::microseconds(600 * restart_count()));
+        std::this_thread::sleep_for(
+            std::chrono::microseconds(microseconds + 600 * restart_count()));
         std::raise(SIGKILL);
       }
     }
@@ -100,12 +101,14 @@ void inject_fault(const Settings& settings, lockstep::Plugin& plugin) {
   if (!chosen) return;
   if (fault == "freeze_at_exit") std::atexit([] { std::raise(SIGSTOP); });
   if (fault == "kill") std::raise(SIGKILL);
+  if (fault == "idle") pause(3600);
   if (fault == "freeze") std::raise(SIGSTOP);
   if (fault == "terminate") std::raise(SIGTERM);
   if (fault == "throw") throw std::runtime_error("the data is on fire");
   if (fault == "save_alone") plugin.save(settings.text.at("out"));
   if (fault == "export_alone") plugin.export_weights("exported.safetensors");
-  if (fault == "kill_saving") kill_while_saving(settings.text.at("out"));
+  if (fault == "kill_saving")
+    kill_while_saving(settings.text.at("out"), settings.number("fault_delay"));
   if (fault == "full_disk") {
     std::signal(SIGXFSZ, SIG_IGN);
     const rlimit limit{2000, 2000};
@@ -170,7 +173,8 @@ void train(const lockstep::World& world, const Settings& settings) {
       }
       inject_fault(settings, plugin);
       const int64_t every = settings.number("save_every");
-      if (every > 0 && plugin.steps() % every == 0) plugin.save(out);
+      if (every > 0 && plugin.steps() % every == 0)
+        plugin.save(out, {.background = settings.number("background") != 0});
       if (done()) break;
     }
   }

@@ -17,6 +17,7 @@
 
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <lockstep/core/detail/tensors.h>
+#include <lockstep/training/detail/model/deferred.h>
 #include <lockstep/training/detail/model/master.h>
 
 #include <unordered_set>
@@ -59,6 +60,7 @@ struct Operands {
         if (master != nullptr) {
           (is_written(schema.arguments()[k]) ? written : read).push_back(master);
         } else if (!tensor.unsafeGetTensorImpl()->is_wrapped_number()) {
+          lockstep::detail::make_if_deferred(tensor);
           has_others = true;
           has_other_halves = has_other_halves || half;
           // LibTorch gives an index_put_()'s number the weight's type.

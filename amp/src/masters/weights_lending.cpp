@@ -91,11 +91,13 @@ void Weights::restore(Peers* peers) {
   for (std::size_t i = 0; i < entries_.size(); ++i) {
     if (entries_[i].tensor.defined()) all.push_back(i);
   }
-  read(peers, all,
-       [&](std::size_t i, const at::Tensor& values) { give_back(entries_[i], values); });
-  for (const Entry& entry : entries_) {
+  read(peers, all, [&](std::size_t i, const at::Tensor& values) {
+    Entry& entry = entries_[i];
+    give_back(entry, values);
     if (entry.master) entry.master->abandoned = !entry.master->shared;
-  }
+    // Its half memory makes room for the next.
+    entry = {.tensor = entry.tensor};
+  });
   cast_buffers(c10::kFloat);
   entries_.clear();
   cast_buffers_.clear();

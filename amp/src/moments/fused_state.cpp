@@ -8,7 +8,7 @@
 
 #include <algorithm>
 
-#include "moments/compact.h"
+#include <lockstep/amp/detail/compact.h>
 
 namespace lockstep::amp::detail {
 namespace {
@@ -37,14 +37,9 @@ FusedState::FusedState(Workspace& work, Weights& weights)
 }
 
 FusedState::~FusedState() {
-  if (!config_.options.compact_moments || layout_.sharded()) return;
-  try {
-    for (AttachedState* entry : registry_->entries) {
-      if (entry != nullptr) entry->decode();
-    }
-  } catch (const std::exception& error) {
-    lockstep::detail::ignoring_errors(
-        [&] { config_.log(c10::str("the moments could not be made fp32: ", error.what())); });
+  if (layout_.sharded()) return;
+  for (AttachedState* entry : registry_->entries) {
+    if (entry != nullptr) lockstep::detail::ignoring_errors([&] { entry->decode(); });
   }
 }
 
@@ -74,8 +69,13 @@ void FusedState::read_groups() {
   }
 }
 
-const FusedRule* FusedState::rule_of(std::size_t index) const {
+int FusedState::optimizer_of(std::size_t index) const {
   const int optimizer = parameters_[index].optimizer;
+  return optimizer < 0 && index < entries_.size() ? entries_[index].awaited_by : optimizer;
+}
+
+const FusedRule* FusedState::rule_of(std::size_t index) const {
+  const int optimizer = optimizer_of(index);
   return optimizer < 0 ? nullptr : rules_[optimizer];
 }
 
@@ -95,7 +95,7 @@ unsigned FusedState::moments_needed(std::size_t index) const {
   const NamedTensor& parameter = parameters_[index];
   const FusedRule* rule = rule_of(index);
   if (rule == nullptr) return 0;
-  unsigned needed = 0;
+  unsigned needed = entries_[index].started;
   for (const std::size_t g : parameter.groups) {
     if (layout_.manages(index)) needed |= groups_[first_groups_[parameter.optimizer] + g].moments;
   }
@@ -147,9 +147,16 @@ void FusedState::rebuild() {
         rule_of(i) == nullptr || !parameter.tensor.is_complex(), "'", parameter.name,
         "' is complex, and was added to an optimizer that is fused; add it before attaching");
     entry.key = parameter.tensor.unsafeGetTensorImpl();
-    entry.states = rule_of(i) != nullptr
-                       ? &parameters_.optimizers()[parameter.optimizer].get().state()
-                       : nullptr;
+    entry.states = rule_of(i) == nullptr ? nullptr
+                   : parameter.optimizer < 0
+                       ? &awaited_
+                       : &parameters_.optimizers()[parameter.optimizer].get().state();
+    if (const auto found = awaited_.find(entry.key); parameter.optimizer >= 0) {
+      if (found != awaited_.end() && entry.awaited_by == parameter.optimizer)
+        (*entry.states)[entry.key] = std::move(found->second);
+      awaited_.erase(entry.key);
+      entry.awaited_by = -1;
+    }
     entry.coded = config_.options.compact_moments && state_type(i) == c10::kFloat &&
                   parameter.tensor.numel() >= kFewestCoded;
   }
@@ -227,18 +234,19 @@ void FusedState::bind(std::size_t index) {
 /// As fp32 or fp64, which for a coded one is a copy.
 at::Tensor FusedState::own_moment(std::size_t index, int moment) const {
   const Entry& entry = entries_[index];
-  return entry.coded ? decode_moment(entry.moments, moment, layout_.own(index).size)
+  return entry.coded ? decode_moment(entry.moments, moment, 0, layout_.own(index).size)
                      : entry.moments[moment];
 }
 
 AttachedState& FusedState::install(std::size_t index, const Moments& values) {
   Entry& entry = entries_[index];
   // Slabs start as zeros, which are also the codes of zeros.
-  const bool untouched = entry.zero && std::ranges::none_of(values.tensors, &at::Tensor::defined);
+  const bool blank = std::ranges::none_of(values.tensors, &at::Tensor::defined);
   MomentTensors parts;
   for (int m = 0; m < kMostMoments; ++m) {
     const at::Tensor& value = values.tensors[m];
-    if (!entry.moments[m].defined() || untouched) continue;
+    if (entry.moments[m].defined() && blank && !entry.zero) entry.moments[m].zero_();
+    if (!entry.moments[m].defined() || blank) continue;
     parts[m] = value.defined() && !is_ours(index, m, value)
                    ? flat(laid_out(value, parameters_[index].tensor, state_type(index)))
                          .narrow(0, layout_.own(index).begin, layout_.own(index).size)
@@ -246,7 +254,7 @@ AttachedState& FusedState::install(std::size_t index, const Moments& values) {
     if (!value.defined()) parts[m].zero_();
     if (!entry.coded) entry.moments[m].copy_(std::exchange(parts[m], {}));
   }
-  if (parts[0].defined()) encode_moments(parts, entry.moments);
+  if (parts[0].defined()) encode_moments(parts, 0, entry.moments);
   entry.zero = false;
   for (int m = 0; m < kMostMoments; ++m) {
     if (entry.shown[m].defined() && !is_ours(index, m, entry.shown[m])) show(index, m);

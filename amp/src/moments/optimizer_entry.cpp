@@ -3,7 +3,9 @@
 #include <lockstep/core/detail/text.h>
 #include <lockstep/training/detail/model/rule_types.h>
 
-#include "moments/compact.h"
+#include <lockstep/amp/detail/compact.h>
+
+#include "casts/operators.h"
 
 namespace lockstep::amp::detail {
 namespace {
@@ -87,7 +89,10 @@ MomentTensors AttachedState::decoded() const {
   for (int m = 0; m < kernels::kMostMoments && fields_.moments[m] != nullptr; ++m) {
     tensors[m] = *fields_.moments[m];
     if (!codes_[m].defined() || !tensors[m].defined() || !codes_[m].is_set_to(tensors[m])) continue;
-    tensors[m] = lockstep::detail::shaped(decode_moment(codes_, m, like_.numel()), like_);
+    watch_weights();
+    tensors[m] = lockstep::detail::deferred(
+        like_, codes_[m],
+        [codes = codes_, m, count = like_.numel()] { return decode_moment(codes, m, 0, count); });
   }
   return tensors;
 }

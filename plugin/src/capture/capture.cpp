@@ -139,7 +139,7 @@ std::uint64_t Capture::Impl::fingerprint() const {
   for (const auto& is_training : modes) hash.add(is_training());
   return hash.add(host.work.layout.hash())
       .add(host.parameters.revision())
-      .add(host.checkpointer.loads())
+      .add(host.run.loads)
       .value();
 }
 

@@ -38,6 +38,10 @@ void HostHooks::begin_update() {
   for (StepHooks* observer : observers) observer->begin_update();
 }
 
+void HostHooks::before_result() {
+  for (StepHooks* observer : observers) observer->before_result();
+}
+
 void HostHooks::result_known(HostCode& host, const StepResult& result) {
   run(host, result.overflowed() ? on_overflow : on_update, result);
   for (StepHooks* observer : observers) observer->result_known(host, result);

@@ -3,7 +3,7 @@
 #include <lockstep/plugin/plugin.h>
 #include <lockstep/training/detail/step/step.h>
 
-#include "hooks/hook_list.h"
+#include <lockstep/core/detail/hook_list.h>
 #include "stand_in.h"
 #include "weight_swaps.h"
 
@@ -26,6 +26,7 @@ class HostHooks final : public StepHooks {
   void begin_step(HostCode& host) override;
   void gradients_final(HostCode& host) override;
   void begin_update() override;
+  void before_result() override;
   void result_known(HostCode& host, const StepResult& result) override;
   void end_step(HostCode& host, const StepResult& result) override;
   void recover(Peers& peers, bool failed) override;

@@ -3,6 +3,7 @@
 #include <ATen/ops/tensor.h>
 #include <lockstep/core/detail/message.h>
 
+#include <algorithm>
 #include <cmath>
 #include <limits>
 
@@ -47,13 +48,32 @@ double Rates::product() {
   return product;
 }
 
+Rates::Group Rates::take_loaded(std::size_t optimizer, std::size_t place) {
+  const auto& real = parameters_.optimizers()[optimizer].get().param_groups()[place];
+  const auto found = std::ranges::find_if(loaded_, [&](const Loaded& one) {
+    if (one.parameter.empty()) return one.optimizer == optimizer && one.place == place;
+    return std::ranges::any_of(real.params(), [&](const at::Tensor& tensor) {
+      const auto index = parameters_.index_of(tensor);
+      return index && (parameters_[*index].name == one.parameter ||
+                       std::ranges::count(parameters_[*index].aliases, one.parameter) > 0);
+    });
+  });
+  if (found == loaded_.end()) return {kUnknown, kUnknown, 1};
+  Group group = found->group;
+  loaded_.erase(found);
+  // The first release stored only the bases.
+  if (std::isnan(group.factor)) group.written = real.options().get_lr();
+  return group;
+}
+
 template <typename Visit>
 void Rates::for_each_group(const Visit& visit) {
   hooks_.share_options();
   groups_.resize(parameters_.optimizers().size());
   for (std::size_t o = 0; o < groups_.size(); ++o) {
     auto& real = parameters_.optimizers()[o].get().param_groups();
-    groups_[o].resize(real.size(), {kUnknown, kUnknown, 1});
+    while (groups_[o].size() < real.size()) groups_[o].push_back(take_loaded(o, groups_[o].size()));
+    groups_[o].resize(real.size());
     for (std::size_t g = 0; g < real.size(); ++g) visit(groups_[o][g], real[g].options());
   }
   hooks_.share_options();
@@ -119,10 +139,23 @@ void Rates::recover(Peers& peers, bool failed) {
 }
 
 StateDict Rates::save() const {
-  StateDict state;
+  std::vector<Loaded> all;
   for (std::size_t o = 0; o < groups_.size(); ++o) {
+    const auto& real = parameters_.optimizers()[o].get().param_groups();
+    for (std::size_t g = 0; g < std::min(groups_[o].size(), real.size()); ++g) {
+      const auto index =
+          real[g].params().empty() ? std::nullopt : parameters_.index_of(real[g].params()[0]);
+      const bool is_named = index && parameters_[*index].origin != NamedTensor::Origin::extra;
+      all.push_back({is_named ? parameters_[*index].name : "", o, g, groups_[o][g]});
+    }
+  }
+  all.insert(all.end(), loaded_.begin(), loaded_.end());
+  StateDict state;
+  for (std::size_t o = 0; o < parameters_.optimizers().size(); ++o) {
     std::vector<double> bases, last;
-    for (const Group& group : groups_[o]) {
+    for (const auto& [parameter, optimizer, place, group] : all) {
+      if (optimizer != o) continue;
+      state.values[c10::str(o, '/', bases.size())] = parameter;
       bases.push_back(group.base);
       last.insert(last.end(), {group.written, group.factor, group.ceiling});
     }
@@ -142,16 +175,18 @@ void Rates::check(const StateDict& stored) const {
 
 void Rates::load(const StateDict& stored) {
   product();
-  groups_.assign(parameters_.optimizers().size(), {});
-  for (std::size_t o = 0; o < groups_.size(); ++o) {
-    const auto& real = parameters_.optimizers()[o].get().param_groups();
+  groups_.clear();
+  loaded_.clear();
+  for (std::size_t o = 0; o < parameters_.optimizers().size(); ++o) {
     const auto bases = stored_numbers(stored, std::to_string(o));
-    const auto last = stored_numbers(stored, c10::str(o, "/last"));
-    for (std::size_t g = 0; g < std::min(bases.size(), real.size()); ++g) {
-      // The first release stored only the bases.
-      groups_[o].push_back(3 * g + 2 < last.size()
-                               ? Group{bases[g], last[3 * g], last[3 * g + 1], last[3 * g + 2]}
-                               : Group{bases[g], real[g].options().get_lr(), kUnknown});
+    auto last = stored_numbers(stored, c10::str(o, "/last"));
+    while (last.size() < 3 * bases.size()) last.push_back(last.size() % 3 == 2 ? 0 : kUnknown);
+    for (std::size_t g = 0; g < bases.size(); ++g) {
+      const auto name = stored.values.find(c10::str(o, '/', g));
+      loaded_.push_back({name != stored.values.end() ? name->second : "",
+                         o,
+                         g,
+                         {bases[g], last[3 * g], last[3 * g + 1], last[3 * g + 2]}});
     }
   }
 }

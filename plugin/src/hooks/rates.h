@@ -13,6 +13,10 @@ class Rates final : public StepHooks {
 
   /// It counts while `owner` is in place.
   void add_factor(const HookHandle& owner, std::shared_ptr<double> factor);
+  bool has_factors() {
+    product();
+    return !factors_.empty();
+  }
   /// Writes the rates, if a factor has changed or a group is new.
   void apply();
   /// Shows `scheduler` the bases, and takes what it leaves for the new ones.
@@ -37,7 +41,17 @@ class Rates final : public StepHooks {
     double ceiling = 0;
   };
 
+  /// A loaded group, which goes to the one with that parameter. Without a name it goes by its
+  /// place.
+  struct Loaded {
+    std::string parameter;
+    std::size_t optimizer;
+    std::size_t place;
+    Group group;
+  };
+
   double product();
+  Group take_loaded(std::size_t optimizer, std::size_t place);
   template <typename Visit>
   void for_each_group(const Visit& visit);
 
@@ -46,6 +60,7 @@ class Rates final : public StepHooks {
   std::vector<std::pair<HookHandle, std::shared_ptr<double>>> factors_;
   /// For each optimizer.
   std::vector<std::vector<Group>> groups_;
+  std::vector<Loaded> loaded_;
 };
 
 }  // namespace lockstep::detail

@@ -264,7 +264,10 @@ void Gradients::withdraw() {
   for (const std::size_t i : layout_.managed()) {
     owners_[i].mutable_grad().reset();
     if (slots_[i].mirror.defined()) slots_[i].mirror.mutable_grad().reset();
+    slots_[i] = {};
+    held_[i] = {};
   }
+  buffers_.clear();
 }
 
 }  // namespace lockstep::detail

@@ -90,7 +90,7 @@ void Master::write(std::int64_t first, const at::Tensor& values) {
     const c10::InferenceMode ordinary(false);
     // A weight that the host writes to, as to a teacher's in every step, would make packing slow.
     if (half.scalar_type() == c10::kHalf && writes == 0 && values.numel() == half.numel()) {
-      packed = PackedRest(values, half.copy_(values));
+      packed = PackedRest::of(values, half.copy_(values));
       return;
     }
     // That remainder adds nothing.

@@ -1,5 +1,6 @@
 #include <ATen/ops/empty.h>
 #include <c10/util/Type.h>
+#include <lockstep/training/detail/model/deferred.h>
 #include <lockstep/training/detail/model/optimizers.h>
 #include <lockstep/training/detail/model/rule_types.h>
 #include <torch/optim/lbfgs.h>
@@ -7,6 +8,8 @@
 
 #include <algorithm>
 #include <sstream>
+
+#include "archives/archive.h"
 
 namespace lockstep::detail {
 namespace {
@@ -43,7 +46,6 @@ constexpr FusedRule describe() {
           .required = Rule::kRequired,
           .codes = Rule::kCodes,
           .needs_norms = Rule::kNeedsNorms,
-          .format = Rule::kFormat,
           .used = [](Given options) { return Rule::used(dynamic_cast<Own>(options)); },
           .initial_value =
               [](Given options) { return Rule::initial_value(dynamic_cast<Own>(options)); },
@@ -67,9 +69,7 @@ const FusedRule* rule_for_type(const optim::Optimizer& optimizer) {
 }
 
 torch::serialize::InputArchive open_archive(const at::Tensor& bytes, c10::Device device) {
-  torch::serialize::InputArchive archive;
-  archive.load_from(static_cast<const char*>(bytes.const_data_ptr()), bytes.nbytes(), device);
-  return archive;
+  return read_as_data({static_cast<const char*>(bytes.const_data_ptr()), bytes.nbytes()}, device);
 }
 
 }  // namespace
@@ -185,6 +185,7 @@ std::optional<ParameterState> open_state(optim::OptimizerParamState& state) {
     const kernels::StateFields fields = Rule::fields(*typed);
     contents = {fields.step != nullptr ? *fields.step : 1,
                 {std::begin(fields.moments), std::ranges::find(fields.moments, nullptr)}};
+    for (const at::Tensor* moment : contents->moments) make_if_deferred(*moment);
   });
   return contents;
 }

@@ -117,6 +117,17 @@ void Parameters::write(std::size_t index, const at::Tensor& value) {
   parameters_[index].version = writes_to(tensor);
 }
 
+void Parameters::write(std::size_t index, std::int64_t first, const at::Tensor& run) {
+  const at::Tensor& tensor = parameters_[index].tensor;
+  if (Master* master = Master::of(tensor)) {
+    master->write(first, run.to(tensor.device(), c10::kFloat));
+  } else {
+    flat(tensor).narrow(0, first, run.numel()).copy_(run);
+  }
+  tensor.unsafeGetTensorImpl()->bump_version();
+  parameters_[index].version = writes_to(tensor);
+}
+
 void Parameters::note_own_write(std::size_t index) {
   NamedTensor& entry = parameters_[index];
   entry.place = place_of(entry.tensor);

@@ -70,6 +70,7 @@ void Step::read_result() {
   }
   progress_.updates += overflowed ? 0 : 1;
   set_skips(overflowed ? progress_.skips + 1 : 0);
+  hooks_.before_result();
   hooks_.result_known(host_, result);
 }
 

@@ -1,10 +1,11 @@
 #pragma once
 
 #include <lockstep/amp/amp.h>
+#include <lockstep/core/hook_handle.h>
 #include <lockstep/ddp/world.h>
 #include <lockstep/plugin/capture.h>
-#include <lockstep/plugin/hook_handle.h>
 #include <lockstep/plugin/options.h>
+#include <lockstep/plugin/state_hooks.h>
 #include <torch/optim/schedulers/lr_scheduler.h>
 
 #include <cstdint>
@@ -33,34 +34,6 @@ enum class Timing : std::uint8_t {
   prompt,
   /// In the next step, when the GPU has its forward and backward to do.
   late
-};
-
-/// What added state declares, so that one rank alone can save it after a fault. All but the first
-/// say that its `save` makes no collective call, and gives the same on all ranks.
-enum class Rescue : std::uint8_t {
-  impossible,
-  /// It is copied at the end of each step, and again at the next precision scope.
-  noted,
-  /// It is copied only at the end of each step, since it moves when a batch is fetched.
-  position,
-  /// It is saved only after the fault. It changes only in on_update and on_overflow, or between
-  /// steps. On GPUs each step then waits for its transfers, so that no fault can take it back.
-  live,
-  /// The same without that wait. Between steps it changes only after synchronize().
-  settled
-};
-
-/// How a hook's or a host's own state goes into checkpoints. Each function gets only that state.
-struct StateHooks {
-  /// Runs on all ranks; rank 0's result is stored.
-  std::function<StateDict()> save{};
-  /// Optional. Throws if the state does not fit, before anything has been loaded.
-  std::function<void(const StateDict&)> check{};
-  /// Runs on all ranks, after the weights and optimizers have been loaded.
-  std::function<void(const StateDict&)> load{};
-  Rescue rescue = Rescue::impossible;
-  /// Optional. Like `check`, for state that must fit the checkpoint's own weights.
-  std::function<void(const StateDict& state, const StateDict& weights)> check_weights{};
 };
 
 /// Mixed precision and data parallelism for a host's training loop, with one loss scale.
@@ -269,7 +242,8 @@ class Plugin {
 
   /// Does not communicate. Steps throw DivergenceError if another rank gives `name` another value.
   HookHandle require_same(const std::string& name, const std::string& value);
-  /// Saves and loads more state under `name`. A checkpoint without it is refused.
+  /// Saves and loads more state under `name`. A checkpoint without it is refused. If one with it
+  /// has been loaded already, this call loads that state.
   HookHandle add_state(const std::string& name, StateHooks hooks);
 
   /// Steps `scheduler` after each applied update, as a late hook, and checkpoints its count. It
@@ -294,7 +268,8 @@ class Plugin {
   // CheckpointError on all ranks.
 
   /// Collective, between steps. Publishes a checkpoint under `root` atomically; returns its path.
-  /// Checkpoints there that are not in this run's past no longer count, and are not deleted.
+  /// Checkpoints there that are not in this run's past no longer count, and are not deleted. It is
+  /// refused while another live run saves there, and once a trained weight is no longer finite.
   /// Throws UsageError while any rank has gradients that a step has yet to apply, and
   /// DivergenceError if the replicas differ. Inside swap_in() it stores the trained weights.
   std::filesystem::path save(const std::filesystem::path& root, const SaveOptions& options = {},
@@ -306,7 +281,8 @@ class Plugin {
   /// UsageError for added state that does not allow that.
   void rescue_to(const std::filesystem::path& root, const CallSite& site = {});
   /// Collective. Loads one checkpoint, or the newest under a root. It may come from any number of
-  /// ranks and any opt level. Nothing changes unless all of it is sound and fits.
+  /// ranks and any opt level. Nothing changes unless all of it is sound and fits. If a load hook
+  /// throws after that, steps and saves throw UsageError until a load succeeds.
   void load(const std::filesystem::path& path, const CallSite& site = {});
   /// Collective. Loads the checkpoint that was saved last under `root`, or returns nothing if there
   /// is none. It passes over those that are damaged, and logs that. It throws if all are, or if one

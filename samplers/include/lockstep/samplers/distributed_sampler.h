@@ -58,7 +58,9 @@ class DistributedSampler final : public torch::data::samplers::Sampler<> {
     return Batches<Loader>(*this, loader);
   }
 
-  /// The epoch of the next batch to be consumed. It advances by itself.
+  /// The epoch of the next batch to be consumed. It advances by itself. A state that was saved on
+  /// an epoch's last batch resumes in that epoch, with no batch left, so that what follows the loop
+  /// is still done.
   int64_t epoch() const;
   /// Goes to the start of `epoch`, and ends a running `batches()` loop. Right after `load_state`,
   /// naming the loaded epoch keeps the loaded position.
@@ -94,11 +96,12 @@ class DistributedSampler final : public torch::data::samplers::Sampler<> {
  private:
   template <typename Loader>
   friend class Batches;
+  friend struct SamplerAccess;
   struct Impl;
 
   void open_loop(const torch::data::FullDataLoaderOptions& loader);
   void require_own_loader() const;
-  std::optional<Share> upcoming() const;
+  std::optional<Share> upcoming();
   void consume();
   void close_loop() noexcept;
 

@@ -2,7 +2,6 @@
 
 #include <lockstep/amp/detail/optimizer_entry.h>
 #include <lockstep/amp/detail/weights.h>
-#include <lockstep/core/detail/prefixes.h>
 
 #include <array>
 #include <map>
@@ -11,8 +10,6 @@
 #include <vector>
 
 namespace lockstep::amp::detail {
-
-using lockstep::detail::Sink;
 
 /// The moments of the fused optimizers, and the tables from which pass 2 updates their parameters.
 class FusedState {
@@ -43,17 +40,35 @@ class FusedState {
   }
   /// Takes the counts back if the awaited step overflowed.
   void take_result(bool overflowed);
+  /// Null for one that takes its own step.
+  const FusedRule* rule_for(std::size_t optimizer) const { return rules_[optimizer]; }
   bool is_fused(std::size_t optimizer) const { return rules_[optimizer] != nullptr; }
 
-  /// Tensors are "NAME/exp_avg" and so on, and "NAME/step".
-  void read(Peers* peers, const std::string& prefix, const Sink& sink);
-  /// The lowest version of the checkpoint format that has those.
-  int format() const;
-  /// The same tensors, from what that optimizer's own save() wrote.
-  StateDict read_archive(const Parameters& all, std::size_t optimizer,
-                         const at::Tensor& bytes) const;
-  void check(const Parameters& all, const StateDict& state, const StateDict& weights) const;
-  void load(const StateDict& state);
+  /// This rank's part of a parameter's state, as it lies in memory.
+  struct Held {
+    std::size_t index;
+    const FusedRule& rule;
+    std::int64_t step;
+    const MomentTensors& moments;
+    bool coded;
+  };
+  /// Of the parameters that have any.
+  std::vector<Held> held();
+
+  struct Start {
+    std::size_t index;
+    /// It need not have the parameter yet.
+    int optimizer;
+    std::int64_t step;
+    /// A bit for each.
+    unsigned moments;
+  };
+  /// No parameter has any state afterwards.
+  void clear();
+  /// Gives these parameters state with moments of zero, for write() to fill in. That takes runs of
+  /// this rank's part, which start with a coded block.
+  void start(const std::vector<Start>& starts);
+  void write(std::size_t index, std::int64_t first, const MomentTensors& runs);
   /// Replaces the entries by plain ones, or only that parameter's until the next adopt().
   void restore(Peers& peers, std::optional<std::size_t> only = {});
 
@@ -71,6 +86,9 @@ class FusedState {
     MomentTensors moments{};
     bool coded = false;
     bool zero = true;
+    /// From start(): its optimizer, until that has the parameter, and the moments that it has.
+    int awaited_by = -1;
+    unsigned started = 0;
   };
   struct Group {
     const FusedRule* rule = nullptr;
@@ -98,6 +116,7 @@ class FusedState {
   void forget_places() { places_.assign(1, {}); }
   void list_updates();
   std::int32_t recipe_for(Group& group, std::int64_t step);
+  int optimizer_of(std::size_t index) const;
   const FusedRule* rule_of(std::size_t index) const;
   OptimizerEntry* host_entry(std::size_t index) const;
   c10::ScalarType state_type(std::size_t index) const;
@@ -123,6 +142,8 @@ class FusedState {
   std::vector<Group> groups_;
   std::vector<std::size_t> first_groups_;
   std::vector<Entry> entries_;
+  /// Has the entries of awaited parameters, since add_param_group() refuses one that has any.
+  StateMap awaited_;
   std::shared_ptr<Registry> registry_;
   /// The keys and entries of the optimizers' maps, in their order.
   std::vector<std::pair<const void*, const void*>> places_;

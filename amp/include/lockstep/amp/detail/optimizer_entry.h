@@ -63,7 +63,8 @@ class AttachedState {
   }
   /// Adds to the step count, and returns it.
   std::int64_t count(std::int64_t steps) { return *fields_.step += steps; }
-  /// From now on it holds fp32, which the optimizer itself can step. Not for shards.
+  /// From now on it holds fp32, which the optimizer itself can step. That takes memory only once it
+  /// is used. Not for shards.
   void decode();
 
   /// How much of the count comes from which step, and whether that step made the entry.

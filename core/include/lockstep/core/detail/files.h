@@ -45,7 +45,11 @@ inline constexpr std::string_view kTemporaryPrefix = ".lockstep-partial-";
 /// A fresh name in `folder` that starts with kTemporaryPrefix.
 std::filesystem::path temporary_in(const std::filesystem::path& folder);
 
-/// A file that is written under another name, and takes its target's place in commit().
+/// Gives `path` the owner, the group and the mode of `model`, if that exists. Where the group
+/// cannot be had, it gets no access.
+void copy_access(const std::filesystem::path& model, const std::filesystem::path& path);
+
+/// A file that is written under another name, and takes its target's place and access in commit().
 class FileReplacement {
  public:
   explicit FileReplacement(const std::filesystem::path& target);
@@ -54,7 +58,7 @@ class FileReplacement {
   FileReplacement(const FileReplacement&) = delete;
   FileReplacement& operator=(const FileReplacement&) = delete;
 
-  /// Where to write. It does not exist yet.
+  /// Where to write. It is empty.
   const std::filesystem::path& draft() const { return draft_; }
   void commit() const;
 

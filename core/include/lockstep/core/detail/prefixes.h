@@ -2,21 +2,9 @@
 
 // One StateDict inside another.
 
-#include <lockstep/core/detail/tensors.h>
 #include <lockstep/core/state_dict.h>
 
-#include <functional>
-
 namespace lockstep::detail {
-
-/// Is shown each large tensor of a state as it is read, which may be the live one.
-using Sink = std::function<void(std::string name, const at::Tensor& value)>;
-
-inline Sink copying_into(StateDict& state) {
-  return [&state](std::string name, const at::Tensor& value) {
-    state.tensors[std::move(name)] = snapshot(value);
-  };
-}
 
 /// The entries of `state` that start with `prefix`, without it.
 inline StateDict with_prefix(const StateDict& state, const std::string& prefix) {

@@ -21,7 +21,6 @@ struct AdamFamily : RuleDefaults {
   static constexpr const char* kNames[kMostMoments] = {"exp_avg", "exp_avg_sq", "max_exp_avg_sq"};
   static constexpr unsigned kRequired = 0b11;
   static constexpr bool kCodes = true;
-  static constexpr int kFormat = 1;
 
   template <class State>
   static StateFields fields(State& state) {

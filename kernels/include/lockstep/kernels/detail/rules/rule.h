@@ -51,9 +51,6 @@ struct RuleDefaults {
   /// Whether the step's length depends on the whole parameter. apply() then returns a direction,
   /// and the weight moves against that by rate(c, weight's norm, direction's norm).
   static constexpr bool kNeedsNorms = false;
-
-  /// The first version of the checkpoint format that has its moments by name.
-  static constexpr int kFormat = 2;
 };
 
 /// std::pow may round differently from one C library or processor to the next.

@@ -17,7 +17,6 @@ struct SgdRule : RuleDefaults {
 
   static constexpr const char* kNames[kMostMoments] = {"momentum_buffer"};
   static constexpr bool kCodes = true;
-  static constexpr int kFormat = 1;
 
   template <class S>
   static StateFields fields(S& state) {

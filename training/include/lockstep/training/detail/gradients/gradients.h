@@ -151,7 +151,7 @@ class Gradients {
   void drop(std::size_t index);
   /// Drops them all, even if it then throws for lack of memory.
   void clear();
-  /// Takes every `.grad` of ours from the host for good, and needs no memory.
+  /// Takes every `.grad` of ours from the host for good, and frees the buffers.
   void withdraw();
 
  private:

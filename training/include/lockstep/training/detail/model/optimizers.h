@@ -34,7 +34,7 @@ std::vector<std::string> option_names(const Optimizers& optimizers);
 at::Tensor save_archive(const torch::optim::Optimizer& optimizer);
 /// Whether those bytes hold nothing, as when a type does not override save().
 bool is_empty_archive(const at::Tensor& bytes);
-/// Replaces the optimizer's state.
+/// Replaces the optimizer's state. It runs none of the archive's code.
 void load_archive(torch::optim::Optimizer& optimizer, const at::Tensor& bytes, c10::Device device);
 
 std::string type_name(const torch::optim::Optimizer& optimizer);
@@ -48,7 +48,6 @@ struct FusedRule {
   unsigned required;
   bool codes;
   bool needs_norms;
-  int format;
   unsigned (*used)(const Options&);
   double (*initial_value)(const Options&);
   kernels::Recipe (*recipe)(const Options&, std::int64_t step);

@@ -62,6 +62,8 @@ class Parameters {
 
   /// The one way in which Lockstep gives a parameter, with any master, other values.
   void write(std::size_t index, const at::Tensor& value);
+  /// The same for a run of a dense one, in memory order.
+  void write(std::size_t index, std::int64_t first, const at::Tensor& run);
   /// For its kernels, transfers and casts: what has just happened to this one is not the host's.
   void note_own_write(std::size_t index);
 

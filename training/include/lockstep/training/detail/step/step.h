@@ -29,6 +29,7 @@ class StepHooks {
   virtual void begin_step(HostCode& /*host*/) {}
   virtual void gradients_final(HostCode& /*host*/) {}
   virtual void begin_update() {}
+  virtual void before_result() {}
   virtual void result_known(HostCode& /*host*/, const StepResult& /*result*/) {}
   virtual void end_step(HostCode& /*host*/, const StepResult& /*result*/) {}
   /// Collective, before all ranks take a sound one's weights and options.

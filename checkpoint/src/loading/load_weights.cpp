@@ -1,0 +1,151 @@
+// The weights alone, from a checkpoint or from a model's files.
+
+#include <lockstep/checkpoint/detail/loading.h>
+#include <lockstep/core/detail/prefixes.h>
+#include <lockstep/core/detail/text.h>
+#include <lockstep/plugin/saved.h>
+
+#include <algorithm>
+
+#include "loading/shared_files.h"
+
+namespace lockstep::detail {
+namespace {
+
+/// What a file and a model have in common, and what they do not.
+struct Selection {
+  Selection(const Parameters& parameters, StateDict stored, const LoadOptions& options)
+      : whole(stored) {
+    std::set<std::string> idle(options.skip.begin(), options.skip.end());
+    const auto is_skipped = [&](const NamedTensor& entry) {
+      return std::ranges::count_if(options.skip, [&](const std::string& pattern) {
+               if (entry.matches(pattern)) idle.erase(pattern);
+               return entry.matches(pattern);
+             }) > 0;
+    };
+    std::vector<NamedTensor> entries = parameters.buffers();
+    for (const std::size_t i : parameters.present()) {
+      if (!parameters.is_orphan(i) || parameters[i].stored_in(stored).defined())
+        entries.push_back(parameters[i]);
+    }
+    for (std::size_t k = 0; k < entries.size(); ++k) {
+      const NamedTensor& entry = entries[k];
+      // In a partial load, a buffer of another shape is that of a layer which does not fit.
+      const bool any_shape = k < parameters.buffers().size() && !options.partial;
+      const at::Tensor value = entry.stored_in(stored);
+      stored.tensors.erase(entry.name);
+      for (const auto& alias : entry.aliases) stored.tensors.erase(alias);
+      const bool skipped = is_skipped(entry);
+      if (!skipped && value.defined() && entry.takes(value, any_shape)) {
+        chosen.tensors[entry.name] = value;
+        continue;
+      }
+      (skipped           ? report.skipped
+       : value.defined() ? report.mismatched
+                         : report.missing)
+          .push_back(entry.name);
+      if (skipped || options.partial) whole.tensors[entry.name] = entry.tensor;
+    }
+    for (const auto& [name, value] : stored.tensors) {
+      const bool skipped = is_skipped({name, value});
+      (skipped ? report.skipped : report.unexpected).push_back(name);
+      if (skipped || options.partial) whole.tensors.erase(name);
+    }
+    for (auto* names : {&report.missing, &report.mismatched, &report.skipped})
+      std::ranges::sort(*names);
+    if (!idle.empty()) {
+      throw CheckpointError("skip has '" + *idle.begin() +
+                            "', which names nothing in it or in the model; names look like '" +
+                            entries.back().name + "'");
+    }
+    if (chosen.tensors.empty() && (options.partial || !options.skip.empty())) {
+      throw CheckpointError("none of its tensors would be loaded. Its own names are " +
+                            list_names(report.unexpected, 3) + ", and the model's " +
+                            list_names(report.missing, 3) + "; they must be the same");
+    }
+  }
+
+  StateDict chosen;
+  /// The file, with the model's own tensors for those that are excused. It must fit.
+  StateDict whole;
+  LoadReport report;
+};
+
+/// Puts the files' weights under "model/" and the names that they have here.
+StateDict weights_in(Run& run, SharedFiles& files, bool is_checkpoint) {
+  StateDict state;
+  insert_under(state, is_checkpoint ? "" : "model/", files.state);
+  const StateDict unwrapped = with_prefix(state, "model/module.");
+  // Python's DistributedDataParallel puts this before every name.
+  if (unwrapped.tensors.size() == with_prefix(state, "model/").tensors.size() &&
+      !run.work.parameters[0].name.starts_with("module.")) {
+    state = {};
+    insert_under(state, "model/", unwrapped);
+  }
+  const auto is_streamed = run.training.streamed();
+  files.fetch(state, [&](const std::string& name) {
+    return name.starts_with("model/") ? !is_streamed(name, state.tensors.at(name))
+                                      : name == "amp/managed";
+  });
+  std::erase_if(state.tensors,
+                [](const auto& entry) { return entry.first.starts_with("optimizers/"); });
+  return state;
+}
+
+}  // namespace
+
+LoadReport load_weights(Run& run, Saver& saver, const std::filesystem::path& path,
+                        const LoadOptions& options, const CallSite& site) {
+  const World& world = run.world;
+  // Ranks with other options are in another call.
+  const std::string call =
+      c10::str("load_weights(", options.partial ? "partial" : "",
+               options.skip.empty() ? "" : " without ", c10::Join(", ", options.skip), ")");
+  const Scope between_steps = run.front.meet_between_steps(call, site);
+  saver.wait(site);
+  std::string checkpoint;
+  const auto find = [&] {
+    const auto saved = std::filesystem::is_directory(path) ? list_saved(path)
+                                                           : std::vector<std::filesystem::path>();
+    if (!saved.empty()) checkpoint = saved.front();
+  };
+  throw_if(run.attempt("load_weights()", world.is_main(), find, site));
+  checkpoint = world.broadcast(checkpoint, 0, site);
+  SharedFiles files(run, site);
+  throw_if(files.open([&](SavedFiles& saved) {
+    checkpoint.empty() ? saved.open_model(path) : saved.open_checkpoint(checkpoint);
+  }));
+  StateDict state;
+  throw_if(files.reading("reading weights",
+                         [&] { state = weights_in(run, files, !checkpoint.empty()); }));
+
+  std::optional<Selection> selection;
+  const auto check = [&] {
+    run.work.refresh();
+    Parameters all = run.work.parameters.rescanned();
+    reinstate_as_stored(all, state);
+    state = migrated(state, all, false);
+    check_weights(all, selection.emplace(all, with_prefix(state, "model/"), options).whole);
+  };
+  if (const Problem problem = run.attempt("checking weights", true, check, site);
+      problem || !selection) {
+    throw CheckpointError(
+        path.string() + " cannot be loaded: " + problem.value_or("") +
+        (selection ? "; to load the tensors that do fit, pass {.partial = true}" : ""));
+  }
+  const bool was_half_loaded = run.half_loaded;
+  const Problem problem = files.reading("loading weights", [&] {
+    run.begin_load();
+    reinstate_as_stored(run.work.parameters, state);
+    run.training.load_weights(selection->chosen, files);
+    run.training.accept_weights();
+    run.step.accept_buffers();
+  });
+  if (problem)
+    throw CheckpointError(path.string() +
+                          " was loaded only in part, so attach anew before training: " + *problem);
+  run.half_loaded = was_half_loaded;
+  return selection->report;
+}
+
+}  // namespace lockstep::detail

@@ -1,0 +1,119 @@
+// The weights and buffers by name. Each call scans the models, which may have gained a buffer.
+
+#include <lockstep/checkpoint/detail/training_state.h>
+#include <lockstep/core/detail/any_layout.h>
+#include <lockstep/core/detail/cpu_copy.h>
+#include <lockstep/core/error.h>
+
+#include <cmath>
+
+#include "state/unnamed.h"
+
+namespace lockstep::detail {
+
+StateDict TrainingState::weights(Peers& peers) {
+  work_.refresh();
+  const Parameters all = parameters_.rescanned();
+  StateDict weights;
+  const auto store = [&](const NamedTensor& entry, const at::Tensor& value) {
+    weights.tensors[entry.name] = snapshot(to_stored(value));
+    for (const auto& alias : entry.aliases) weights.tensors[alias] = snapshot(to_stored(value));
+  };
+  Indices known;
+  for (const std::size_t i : all.present()) {
+    if (all.is_orphan(i)) continue;
+    const bool is_known = i < parameters_.size() && parameters_[i].revision == all[i].revision;
+    is_known ? known.push_back(i) : store(all[i], all[i].tensor);
+  }
+  engine_.weights.read(&peers, known,
+                       [&](std::size_t i, const at::Tensor& value) { store(all[i], value); });
+  for (const NamedTensor& buffer : all.buffers()) store(buffer, buffer.tensor);
+  return weights;
+}
+
+void TrainingState::accept_weights() {
+  std::vector<kernels::Segment> table;
+  std::vector<std::string> names;
+  for (const NamedTensor& entry : parameters_.parameters()) {
+    const at::Tensor& tensor = entry.tensor;
+    if (!is_numeric(tensor) || !tensor.is_non_overlapping_and_dense()) continue;
+    table.push_back({.grad = tensor.data_ptr(),
+                     .size = real_count(tensor),
+                     .grad_type = kernels::type_of(real_type(tensor))});
+    names.push_back(entry.name);
+  }
+  const at::Tensor norms = CpuCopy(kernels::Passes(parameters_.device()).norms(table)).get();
+  auto& accepted = accepted_.emplace();
+  for (std::size_t k = 0; k < names.size(); ++k) {
+    if (!std::isfinite(norms.const_data_ptr<double>()[k])) accepted.insert(names[k]);
+  }
+}
+
+void check_weights(const Parameters& all, const StateDict& weights,
+                   const std::function<bool(const NamedTensor&)>& any_shape) {
+  std::set<std::string> known;
+  const auto check_one = [&](const NamedTensor& entry, bool lenient) {
+    const at::Tensor stored = entry.stored_in(weights);
+    if (!stored.defined()) {
+      throw CheckpointError("it has no '" + entry.name + "', so it is of another model");
+    }
+    if (!entry.takes(stored, lenient)) {
+      throw CheckpointError(c10::str("its '", entry.name, "' is ", stored.scalar_type(), ' ',
+                                     stored.sizes(), " and the model's ",
+                                     entry.tensor.scalar_type(), ' ', entry.tensor.sizes(),
+                                     ", so it is of another model"));
+    }
+    known.insert(entry.name);
+    known.insert(entry.aliases.begin(), entry.aliases.end());
+  };
+  for (const std::size_t i : all.present()) {
+    if (all.is_orphan(i) && !all[i].stored_in(weights).defined()) continue;
+    check_one(all[i], any_shape && any_shape(all[i]));
+  }
+  // A model may size them as it runs, and torch::load follows that.
+  for (const NamedTensor& buffer : all.buffers()) check_one(buffer, true);
+  for (const auto& [name, tensor] : weights.tensors) {
+    if (!known.contains(name)) {
+      throw CheckpointError("it has '" + name + "', which this model lacks");
+    }
+  }
+}
+
+void reinstate_as_stored(Parameters& parameters, const StateDict& state) {
+  Indices displaced;
+  for (const std::size_t i : parameters.present()) {
+    if (parameters[i].displaced.defined() &&
+        !state.values.contains("changed/" + parameters[i].name))
+      displaced.push_back(i);
+  }
+  if (stored_extras(state).size() != own_extras(parameters).size() + displaced.size()) return;
+  for (const std::size_t i : displaced) parameters.reinstate(i);
+  if (!displaced.empty()) parameters.scan(Look::models);
+}
+
+void TrainingState::load_weights(const StateDict& weights, Source& source) {
+  work_.refresh();
+  const Parameters all = parameters_.rescanned();
+  for (const std::size_t i : all.present()) {
+    const at::Tensor& tensor = all[i].tensor;
+    const at::Tensor stored = all[i].stored_in(weights);
+    if (!stored.defined()) continue;
+    const Master* master = Master::of(tensor);
+    if (i >= parameters_.size() || !parameters_[i].tensor.is_same(tensor)) {
+      assign(tensor, source.whole(stored));
+    } else if (!stored.is_meta() || !stored.is_contiguous() || !tensor.is_contiguous() ||
+               tensor.is_inference() || (master != nullptr && !master->rest.defined())) {
+      parameters_.write(i, source.whole(stored));
+    } else {
+      for (std::int64_t first = 0; first < stored.numel(); first += kWindow)
+        parameters_.write(
+            i, first, source.read(stored, first, std::min(kWindow, stored.numel() - first), true));
+    }
+  }
+  for (const auto& buffer : all.buffers()) {
+    if (const at::Tensor stored = buffer.stored_in(weights); stored.defined())
+      assign(buffer.tensor, source.whole(stored));
+  }
+}
+
+}  // namespace lockstep::detail
