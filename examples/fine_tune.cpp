@@ -12,7 +12,7 @@
 int main(int argc, char** argv) try {
   if (argc != 4) throw std::invalid_argument("usage: example_fine_tune SCRIPT DATA OUTPUT");
   const auto world = lockstep::World::from_env();
-  torch::manual_seed(world.rank());
+  torch::manual_seed(0);
   torch::jit::Module model = torch::jit::load(argv[1], world.device());
   model.train();
   const lockstep::StateDict data = lockstep::read_safetensors(argv[2]);

@@ -74,7 +74,7 @@ int main(int argc, char** argv) try {
   const int64_t last_step = std::stoll(argv[2]);
 
   const auto world = lockstep::World::from_env();
-  torch::manual_seed(world.rank());  // each rank draws its own dropout masks
+  torch::manual_seed(0);
   LanguageModel model;
   model.to(world.device());
   torch::optim::AdamW optimizer(model.parameters(), 1e-2);
@@ -97,7 +97,7 @@ int main(int argc, char** argv) try {
     for (auto& batch : sampler.batches(*loader)) {
       if (batch.data) {
         const auto loss = plugin.forward([&] { return model.loss(torch::stack(*batch.data)); });
-        plugin.backward(loss, {.samples = batch.samples});
+        plugin.backward(loss);
       }
       plugin.step();
       if (plugin.steps() % 100 == 0) plugin.save(folder);

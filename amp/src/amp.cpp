@@ -73,7 +73,7 @@ void Amp::scale_loss(const at::Tensor& loss, const std::function<void(const at::
 std::vector<at::Tensor> Amp::grad(const std::vector<at::Tensor>& outputs,
                                   const std::vector<at::Tensor>& inputs,
                                   const GradOptions& options) {
-  return impl().engine.scaler.grad(outputs, inputs, options);
+  return impl().step.grad(outputs, inputs, options);
 }
 
 bool Amp::finalize_gradients() {

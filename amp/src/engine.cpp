@@ -1,4 +1,5 @@
 #include <ATen/autocast_mode.h>
+#include <lockstep/amp/autocast.h>
 #include <lockstep/amp/detail/engine.h>
 #include <lockstep/core/detail/tensors.h>
 #include <lockstep/core/detail/text.h>
@@ -74,11 +75,21 @@ const std::vector<kernels::Segment>& Engine::gradient_table(bool only_unfused) {
   return table_;
 }
 
+void Engine::measure(const std::vector<kernels::Segment>& table,
+                     const kernels::Decision& decision) {
+  const at::Tensor flag = std::exchange(overflowed_, {});
+  if (!flag.defined()) return passes_.measure(table, decision);
+  // As one more gradient, it adds nothing to the norm, or NaN.
+  std::vector<kernels::Segment> longer = table;
+  longer.push_back({.grad = flag.data_ptr(), .size = 1});
+  passes_.measure(longer, decision);
+}
+
 void Engine::finalize(double factor) {
   const PlainMath plain;
   gradients_.allocate_final();
   const auto& table = gradient_table();
-  passes_.measure(table, {.factor = factor, .advance_scaler = false});
+  measure(table, {.factor = factor, .advance_scaler = false});
   if (factor != 1 || config_.scaled || layout_.has_half_buffer()) passes_.rescale(table, kNoLimit);
   gradients_.show_final(true);
 }
@@ -142,13 +153,15 @@ Engine::Update Engine::update(Peers& peers, double factor, bool is_final, std::i
     if (!moments.is_fused(o)) update.unfused.push_back(parameters_.optimizers()[o]);
   }
   const bool covers_all = update.unfused.empty() && !layout_.sharded() && !tables.empty();
-  passes_.measure(covers_all ? tables[0] : gradient_table(), step_decision(factor, is_final));
+  measure(covers_all ? tables[0] : gradient_table(), step_decision(factor, is_final));
   update.outcome = std::make_shared<Outcome>(Outcome::Kind::attempted, number, status());
   moments.await(update.outcome);
   for (const auto& table : tables) {
     if (table.empty()) continue;
     passes_.update(table, recipes, config_.options.max_grad_value.value_or(kNoLimit),
-                   [&](const at::Tensor& sums) { peers.add_shards(sums); });
+                   [&](const at::Tensor& sums) {
+                     if (layout_.sharded()) peers.add_up(sums);
+                   });
   }
   if (layout_.sharded()) list_shards(update);
   if (!update.unfused.empty()) update.results = unfused();

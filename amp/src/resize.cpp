@@ -3,7 +3,7 @@
 #include <ATen/ops/arange.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/empty.h>
-#include <ATen/ops/zeros_like.h>
+#include <ATen/ops/full_like.h>
 #include <lockstep/amp/detail/resize.h>
 #include <lockstep/core/detail/libtorch.h>
 #include <lockstep/core/detail/text.h>
@@ -55,8 +55,9 @@ at::Tensor Resize::values(const at::Tensor& whole) const {
   return at::cat({whole.index_select(dim, kept), added.to(whole.scalar_type())}, dim);
 }
 
-at::Tensor Resize::moments(const at::Tensor& whole) const {
-  return at::cat({whole.index_select(dim, kept), at::zeros_like(added, whole.options())}, dim);
+at::Tensor Resize::moments(const at::Tensor& whole, double initial) const {
+  return at::cat({whole.index_select(dim, kept), at::full_like(added, initial, whole.options())},
+                 dim);
 }
 
 void check_resize(Workspace& work, Engine& engine, std::size_t index) {
@@ -80,10 +81,16 @@ void resize(Workspace& work, Engine& engine, Peers& peers, std::size_t index, co
                       [&](std::size_t, const at::Tensor& whole) { values = how.values(whole); });
   if (auto* state =
           lockstep::detail::state_of(work.parameters.optimizers(), work.parameters[index])) {
+    const NamedTensor& entry = work.parameters[index];
+    const double initial =
+        lockstep::detail::initial_moment(work.parameters.optimizers()[entry.optimizer]
+                                             .get()
+                                             .param_groups()[entry.groups[0]]
+                                             .options());
     for (at::Tensor* moment : lockstep::detail::open_state(*state)
                                   .value_or(lockstep::detail::ParameterState{})
                                   .moments) {
-      if (moment->defined()) *moment = how.moments(*moment);
+      if (moment->defined()) *moment = how.moments(*moment, initial);
     }
   }
   reshape(work.parameters, index, values.sizes(),

@@ -88,6 +88,7 @@ def meet(job: Job, device: torch.device) -> None:
 def saves(job: Job, device: torch.device) -> Sampler:
     """The stall of async_save under FSDP2, with a state dict and staging memory that are reused."""
     from torch.distributed import checkpoint
+    from torch.distributed._state_dict_utils import _create_cpu_state_dict
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
 
@@ -101,6 +102,8 @@ def saves(job: Job, device: torch.device) -> Sampler:
     state = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
     group = dist.new_group(backend="gloo")
     writer = checkpoint.FileSystemWriter(f"{job['store']}-saved", cache_staged_state_dict=True)
+    # The writer would pin that memory, which takes a GPU.
+    writer.state_dict_cache = _create_cpu_state_dict(state, pin_memory=device.type == "cuda")
 
     def sample() -> dict[str, float]:
         dist.barrier()

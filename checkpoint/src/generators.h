@@ -5,13 +5,15 @@
 
 namespace lockstep::detail {
 
-/// This rank's random generators, as "RANK/cpu" and "RANK/cuda". Does not communicate.
+/// This rank's random generators, as "RANK/cpu", "RANK/cuda" and "RANK/own_seed". Does not
+/// communicate.
 StateDict own_random_state(const World& world);
 /// Collective. Those of every rank.
 StateDict gather_random_state(const World& world);
 
-/// Sets this rank's generators, where `state` has some for its number; or, with `dry_run`, only
-/// throws CheckpointError if that would fail. Does not communicate.
-void load_random_state(const World& world, const StateDict& state, bool dry_run);
+/// Throws CheckpointError if the next call would fail. Does not communicate.
+void check_random_state(const World& world, const StateDict& state);
+/// Collective. A rank for which `state` has nothing gets streams that none has drawn from.
+void load_random_state(const World& world, const StateDict& state, std::int64_t steps);
 
 }  // namespace lockstep::detail

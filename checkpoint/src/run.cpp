@@ -35,13 +35,16 @@ Run::Entry bucket_orders(std::size_t member, const std::string& prefix, Run& run
           }};
 }
 
-Run::Entry generators(const World& world) {
+Run::Entry generators(const Run& run) {
+  const World& world = run.world;
   return {
       .member = 0,
       .prefix = "random/",
       .hooks = {[&world] { return together(world, [&] { return gather_random_state(world); }); },
-                [&world](const StateDict& state) { load_random_state(world, state, true); },
-                [&world](const StateDict& state) { load_random_state(world, state, false); },
+                [&world](const StateDict& state) { check_random_state(world, state); },
+                [&run](const StateDict& state) {
+                  together(run.world, [&] { load_random_state(run.world, state, run.steps()); });
+                },
                 Rescue::noted},
       .save_alone = [&world] { return own_random_state(world); }};
 }
@@ -117,7 +120,7 @@ std::vector<Run::Entry> Run::entries(bool with_unclaimed) {
     }
   }
   // Last, since a load hook may draw from them.
-  all.push_back(generators(world));
+  all.push_back(generators(*this));
   return all;
 }
 

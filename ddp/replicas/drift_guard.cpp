@@ -36,7 +36,46 @@ Vote vote_on_memory(const Parameters& parameters) {
   return Vote::of(hash_all(kernels::read_checksums(memory, parameters.device())));
 }
 
+/// One of so many parts of a dense tensor's bytes, or all of a small one's.
+std::span<std::byte> window_of(const at::Tensor& tensor, std::int64_t turn, std::size_t parts) {
+  constexpr std::size_t kGrain = 1024;
+  const std::size_t bytes = tensor.nbytes();
+  const std::size_t width = (bytes / parts / kGrain + 1) * kGrain;
+  const std::size_t first = bytes <= width ? 0 : turn % ((bytes + width - 1) / width) * width;
+  // NOLINTNEXTLINE(performance-no-int-to-ptr): data_ptr() would cost a call for each tensor
+  return {reinterpret_cast<std::byte*>(address_of(tensor)) + first, std::min(width, bytes - first)};
+}
+
+Vote vote_on(const at::Tensor& sums) {
+  return Vote::of(
+      Hash()
+          .add(std::string_view(static_cast<const char*>(sums.const_data_ptr()), sums.nbytes()))
+          .value());
+}
+
 }  // namespace
+
+Vote DriftGuard::sample(std::int64_t steps, bool lags, bool with_masters) {
+  constexpr std::size_t kParts = 64;
+  if (lags && std::exchange(queued_at_, steps) == steps) return earlier_;
+  const std::size_t parts = std::exchange(is_wide_, false) ? 1 : kParts;
+  std::vector<std::span<std::byte>> windows;
+  windows.reserve(parameters_.size());
+  for (const NamedTensor& parameter : parameters_.parameters()) {
+    const at::Tensor& tensor = parameter.tensor;
+    if (tensor.layout() != c10::kStrided || tensor.device() != parameters_.device() ||
+        !tensor.is_non_overlapping_and_dense())
+      continue;
+    const Master* master = with_masters && parameter.is_trained() ? Master::of(tensor) : nullptr;
+    const bool is_whole = master != nullptr && !master->sharded && master->has_fp32_rest();
+    windows.push_back(window_of(is_whole ? master->rest : tensor, steps, parts));
+  }
+  const at::Tensor sums = kernels::checksums_of(windows, parameters_.device());
+  if (!lags) return vote_on(sums);
+  earlier_ = queued_ ? vote_on(queued_->get()) : Vote();
+  queued_.emplace(sums);
+  return earlier_;
+}
 
 void DriftGuard::copy_from_main() {
   aligned_ = parameters_.size();

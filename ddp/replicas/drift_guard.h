@@ -1,5 +1,6 @@
 #pragma once
 
+#include <lockstep/core/detail/cpu_copy.h>
 #include <lockstep/training/detail/model/parameters.h>
 
 #include <algorithm>
@@ -24,6 +25,12 @@ class DriftGuard {
   /// For a step's header. Abstains unless a comparison is `due`, it is the first step, or there are
   /// new parameters; otherwise it waits for the device.
   Vote vote(bool due);
+  /// For the header of the step after that many. It covers a part of each weight, which moves on
+  /// from step to step, and it is only a reason to ask agree(). If it `lags`, it is of the step
+  /// before, and does not wait for the device.
+  Vote sample(std::int64_t steps, bool lags, bool with_masters);
+  /// The next one covers all.
+  void widen_sample() { is_wide_ = true; }
   /// Collective, after a header. Compares the weights, also if the vote was not due.
   bool agree();
   /// The same since some rank has replaced one. realign() takes a difference for that one's
@@ -48,6 +55,11 @@ class DriftGuard {
   Parameters& parameters_;
   /// Of the last vote.
   std::vector<std::int64_t> checksums_;
+  /// The sample that is on its way, its step, and the one before it.
+  std::optional<CpuCopy> queued_;
+  std::int64_t queued_at_ = -1;
+  Vote earlier_;
+  bool is_wide_ = false;
   bool first_step_ = true;
   bool replaced_ = false;
   bool realigned_ = false;

@@ -37,6 +37,9 @@ std::uint64_t hash_presence(const Workspace& work);
 void require_same_settings(Channel& channel, const SharedSettings& settings,
                            const std::string& when);
 
+/// The same unless the ranks' samplers share out the same batches.
+void require_one_batch(Channel& channel, const SamplerReport& own, const std::string& when);
+
 /// Collective. Meets in `call`, and goes on to explain_lines() unless all ranks have these lines.
 void require_same(Channel& channel, const std::vector<std::string>& lines, const Call& call,
                   const std::string& when, const std::string& remedy);

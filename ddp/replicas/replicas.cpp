@@ -6,6 +6,7 @@
 #include <lockstep/core/detail/tensors.h>
 #include <lockstep/core/detail/text.h>
 #include <lockstep/ddp/detail/exchange.h>
+#include <lockstep/ddp/detail/random_streams.h>
 #include <lockstep/ddp/detail/replicas.h>
 #include <lockstep/training/detail/model/optimizers.h>
 
@@ -19,10 +20,11 @@
 namespace lockstep::detail {
 namespace {
 
-std::uint64_t hash_settings(const SharedSettings& settings) {
+std::uint64_t hash_settings(const Report& report) {
   Hash hash;
-  for (const auto& [name, value] : settings) hash.add(name).add(value);
-  return hash.value();
+  for (const auto& [name, value] : report.settings) hash.add(name).add(value);
+  for (const auto& [order, rank, trained] : report.samplers.samplers) hash.add(order).add(trained);
+  return hash.add(hash_all(report.samplers.epochs)).value();
 }
 
 /// Returns what gives each fp32 or half tensor back the type that it has now. One with a master
@@ -56,6 +58,7 @@ class WorldReplicas final : public Replicas {
     require_same(channel_, describe_setup(work), {"attaching to a model", site}, "at start-up",
                  "build the same model, optimizer and options on every rank");
     drift_.start();
+    streams_.emplace(keep_streams_apart(world_));
   }
   ~WorldReplicas() override { channel_.withdraw(number_); }
 
@@ -124,8 +127,8 @@ class WorldReplicas final : public Replicas {
     if (!indices.empty()) exchange_shards(world_, work.layout, indices, wholes);
   }
 
-  void add_shards(const at::Tensor& values) override {
-    if (work.layout.sharded()) channel_.all_reduce(values, ReduceOp::sum);
+  void add_up(const at::Tensor& values) override {
+    if (channel_.size() > 1) channel_.all_reduce(values, ReduceOp::sum);
   }
 
   /// LibTorch's own operators round differently on unlike machines.
@@ -210,6 +213,8 @@ class WorldReplicas final : public Replicas {
  private:
   bool aligns() const { return !sum_.machine.unanimous() || optimizers_differ_; }
 
+  bool lags() const { return work.config.deferred || !parameters_.device().is_cpu(); }
+
   std::string name(const std::string& what) const {
     return number_ == 0 ? what : c10::str(what, " of plugin number ", number_ + 1);
   }
@@ -232,10 +237,16 @@ class WorldReplicas final : public Replicas {
     if (!channel_.joined()) {
       header.options = Vote::of(hash_optimizers(parameters_));
       if (report.summary.is_final != 0) header.presence = Vote::of(hash_presence(work));
-      header.new_settings = hash_settings(report.settings) != compared_settings_;
+      header.new_settings = hash_settings(report) != compared_settings_;
     }
     if (options_.broadcast_buffers) header.buffers = Vote::of(hash_shapes(parameters_.buffers()));
     header.weights = drift_.vote(report.compare_weights);
+    if (channel_.size() > 1 && options_.checksum_every > 0) {
+      // Ranks may keep equal compact masters in different forms.
+      header.sample = drift_.sample(report.steps, lags(), !work.config.options.compact_masters);
+      header.written = parameters_.host_writes() != compared_writes_;
+    }
+    if (const auto position = stream_position()) header.streams = Vote::of(hash_all(*position));
     header.revised = channel_.size() > 1 && parameters_.revision() != compared_revision_;
     return header;
   }
@@ -256,6 +267,13 @@ class WorldReplicas final : public Replicas {
     return drift_.agree_after_replacement();
   }
 
+  void level_streams() {
+    const auto own = stream_position();
+    std::vector<std::int64_t> furthest = own.value_or(std::vector<std::int64_t>(2));
+    channel_.reduce_numbers(furthest, ReduceOp::max);
+    if (own) set_stream_position(furthest);
+  }
+
   void agree_on_step(const Report& report, Verdict& verdict) {
     const auto when = [&] { return c10::str("at step ", report.steps + 1); };
     const auto refuse_options = [&](bool vote) {
@@ -266,8 +284,10 @@ class WorldReplicas final : public Replicas {
     const bool active = !channel_.joined();
     if (sum_.new_settings > 0) {
       require_same_settings(channel_, active ? report.settings : SharedSettings(), when());
-      if (active) compared_settings_ = hash_settings(report.settings);
+      require_one_batch(channel_, active ? report.samplers : SamplerReport(), when());
+      if (active) compared_settings_ = hash_settings(report);
     }
+    if (!sum_.streams.unanimous()) level_streams();
     if (!sum_.options.unanimous()) refuse_options(active);
     if (!sum_.buffers.unanimous()) {
       explain_lines(channel_, describe_shapes("buffer", parameters_.buffers()), true, when(),
@@ -278,8 +298,11 @@ class WorldReplicas final : public Replicas {
                     "drop or assign final gradients on all ranks alike");
     }
     const bool written = sum_.summary.forward_writes > 0;
+    compared_writes_ = parameters_.host_writes();
+    if (sum_.written > 0 && lags()) drift_.widen_sample();
+    const bool in_doubt = written || !sum_.sample.unanimous() || (sum_.written > 0 && !lags());
     if (!(sum_.revised > 0 ? agree_on_replacements(when())
-          : written        ? drift_.agree()
+          : in_doubt       ? drift_.agree()
                            : sum_.weights.unanimous())) {
       drift_.realign(report.steps, written);
       verdict.realigned = true;
@@ -311,6 +334,8 @@ class WorldReplicas final : public Replicas {
   StepHeader sum_;
   std::uint64_t compared_settings_ = hash_settings({});
   std::int64_t compared_revision_ = 0;
+  std::uint64_t compared_writes_ = 0;
+  std::optional<Scope> streams_;
   /// Joined ranks have taken the others' options at that meeting.
   bool options_copied_ = false;
   bool optimizers_differ_ = false;

@@ -17,7 +17,9 @@ struct StepHeader {
   Vote options{};
   Vote presence{};
   Vote weights{};
+  Vote sample{};
   Vote buffers{};
+  Vote streams{};
   // The rest count ranks.
   std::int64_t problems = 0;
   std::int64_t changed = 0;
@@ -25,6 +27,8 @@ struct StepHeader {
   std::int64_t new_settings = 0;
   /// A parameter was replaced or resized since the last step.
   std::int64_t revised = 0;
+  /// The host has written to a weight since then.
+  std::int64_t written = 0;
   std::int64_t contributors = 0;
   std::int64_t joined = 0;
   /// Counted apart, since they keep final gradients that the others' hosts have discarded.

@@ -1,4 +1,5 @@
 #include <ATen/ATen.h>
+#include <lockstep/core/detail/severed.h>
 #include <lockstep/core/detail/tensors.h>
 #include <lockstep/core/detail/text.h>
 #include <lockstep/ddp/world.h>
@@ -39,6 +40,19 @@ void check_root(const World& world, int root) {
 
 bool records_gradient(const at::Tensor& tensor) {
   return tensor.requires_grad() && c10::GradMode::is_enabled();
+}
+
+std::string no_gradient(const char* call, const CallSite& site) {
+  return c10::str("a backward reached the result of ", call, " at ", detail::name_site(site),
+                  ", which carries no gradient between ranks; build the loss on "
+                  "all_gather_with_grad(), or pass detach() if none is wanted");
+}
+
+/// Its graph still leads to this rank's values, as if nothing had changed them.
+void sever_overwritten(const World& world, const at::Tensor& tensor, const char* call,
+                       const CallSite& site) {
+  if (world.size() > 1 && records_gradient(tensor) && !tensor.is_leaf() && !tensor.is_view())
+    detail::sever(tensor, no_gradient(call, site), /*may_be_loss=*/true);
 }
 
 /// A type that both back ends can reduce, and in which a half sum does not overflow on the way.
@@ -97,6 +111,7 @@ void World::all_reduce(const at::Tensor& tensor, ReduceOp op, const CallSite& si
   if (op == ReduceOp::mean) work.div_(size());
   target.copy_(work);
   channel_->abort_check.queue();
+  sever_overwritten(*this, tensor, "all_reduce()", site);
 }
 
 void World::broadcast(const at::Tensor& tensor, int root, const CallSite& site) const {
@@ -109,6 +124,7 @@ void World::broadcast(const at::Tensor& tensor, int root, const CallSite& site) 
   channel_->broadcast(detail::bytes_of(work), root);
   if (rank() != root) tensor.detach().copy_(work);
   channel_->abort_check.queue();
+  sever_overwritten(*this, tensor, "broadcast()", site);
 }
 
 std::string World::broadcast(const std::string& text, int root, const CallSite& site) const {
@@ -119,11 +135,6 @@ std::string World::broadcast(const std::string& text, int root, const CallSite& 
 
 std::vector<at::Tensor> World::all_gather(const at::Tensor& tensor, const CallSite& site) const {
   check_operand(*this, tensor, "all_gather");
-  if (records_gradient(tensor) && !std::exchange(channel_->logged_dropped_gradient, true)) {
-    channel_->log("all_gather() at " + detail::name_site(site) +
-                  " drops its tensor's gradient; use all_gather_with_grad() in a loss, or pass "
-                  "detach() if none is wanted");
-  }
   const bool scalar = tensor.dim() == 0;
   channel_->meet({c10::str("all_gather(", scalar ? "" : "rows of ",
                            name_tensor(tensor, tensor.sizes().slice(scalar ? 0 : 1)), ")"),
@@ -144,8 +155,12 @@ std::vector<at::Tensor> World::all_gather(const at::Tensor& tensor, const CallSi
 
   std::vector<at::Tensor> tensors;
   tensors.reserve(size());
-  for (int r = 0; r < size(); ++r)
-    tensors.push_back(scalar ? all[r][0] : all[r].narrow(0, 0, rows[r]));
+  for (int r = 0; r < size(); ++r) {
+    at::Tensor& part = tensors.emplace_back(scalar ? all[r][0] : all[r].narrow(0, 0, rows[r]));
+    if (!records_gradient(tensor)) continue;
+    part = part.detach().requires_grad_().clone();
+    detail::sever(part, no_gradient("all_gather()", site));
+  }
   return tensors;
 }
 

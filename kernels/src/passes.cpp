@@ -126,18 +126,24 @@ std::size_t preferred_target() {
 }
 
 at::Tensor checksums(std::span<const at::Tensor> tensors, c10::Device device) {
-  RECORD_USER_SCOPE("lockstep::checksums");
-  at::Tensor result = at::empty({std::ssize(tensors)}, at::device(device).dtype(at::kLong));
   std::vector<std::span<std::byte>> buffers;
   buffers.reserve(tensors.size());
   for (const at::Tensor& tensor : tensors) {
     if (!tensor.defined() || tensor.layout() != at::kStrided ||
-        tensor.device() != result.device() || !tensor.is_non_overlapping_and_dense()) {
+        tensor.device().type() != device.type() ||
+        (device.has_index() && device.is_cuda() && tensor.device() != device) ||
+        !tensor.is_non_overlapping_and_dense()) {
       throw UsageError(c10::str("[kernels] Tensor ", buffers.size(), " needs to be dense and on ",
-                                result.device(), " for a checksum. Pass a contiguous copy."));
+                                device, " for a checksum. Pass a contiguous copy."));
     }
     buffers.emplace_back(static_cast<std::byte*>(tensor.data_ptr()), tensor.nbytes());
   }
+  return checksums_of(buffers, device);
+}
+
+at::Tensor checksums_of(const std::vector<std::span<std::byte>>& buffers, c10::Device device) {
+  RECORD_USER_SCOPE("lockstep::checksums");
+  at::Tensor result = at::empty({std::ssize(buffers)}, at::device(device).dtype(at::kLong));
   Plan plan;
   backend_for(result.device())
       ->checksums(plan.for_checksums(buffers), static_cast<std::uint64_t*>(result.data_ptr()));

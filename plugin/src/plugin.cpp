@@ -3,6 +3,7 @@
 
 #include <lockstep/core/detail/text.h>
 #include <lockstep/ddp/detail/exchange.h>
+#include <lockstep/ddp/detail/random_streams.h>
 
 #include "plugin_impl.h"
 
@@ -63,6 +64,7 @@ Plugin::PrecisionScope::PrecisionScope(Plugin& plugin) {
     if (std::uncaught_exceptions() == exceptions) self.hooks.after_forward.run();
   };
   end_.emplace(self.work.cleanups.once_at_end(end));
+  stream_.emplace(detail::own_stream());
   autocast_.emplace(self.parameters.device().type(), self.config.autocast,
                     self.config.options.opt_level == OptLevel::O2);
 }
@@ -96,7 +98,7 @@ void Plugin::scale_loss(const at::Tensor& loss, const std::function<void(const a
 std::vector<at::Tensor> Plugin::grad(const std::vector<at::Tensor>& outputs,
                                      const std::vector<at::Tensor>& inputs,
                                      const GradOptions& options) {
-  return impl().engine.scaler.grad(outputs, inputs, options);
+  return impl().step.grad(outputs, inputs, options);
 }
 
 Scope Plugin::no_sync() {

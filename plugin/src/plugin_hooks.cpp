@@ -141,25 +141,39 @@ HookHandle Plugin::add_plugin(Plugin& other, const std::string& name) {
 }
 
 HookHandle Plugin::add_scheduler(torch::optim::LRScheduler& scheduler, const std::string& name) {
+  // As our last step of it has left that.
+  const auto expected = std::make_shared<std::optional<unsigned>>();
   const HookHandle state = add_state(
-      name,
-      {.save =
-           [&] {
-             const std::int64_t count = SchedulerCount::of(scheduler);
-             return StateDict{.tensors = {{"count", at::tensor(count, c10::kLong)}}};
-           },
-       .check = stored_count,
-       .load =
-           [&](const StateDict& stored) { SchedulerCount::of(scheduler) = stored_count(stored); },
-       .rescue = Rescue::settled});
-  const auto take_step = [this, &scheduler](const StepResult&) {
+      name, {.save =
+                 [&] {
+                   const std::int64_t count = SchedulerCount::of(scheduler);
+                   return StateDict{.tensors = {{"count", at::tensor(count, c10::kLong)}}};
+                 },
+             .check = stored_count,
+             .load =
+                 [&scheduler, expected](const StateDict& stored) {
+                   *expected = SchedulerCount::of(scheduler) = stored_count(stored);
+                 },
+             .rescue = Rescue::settled});
+  const auto take_step = [this, &scheduler, expected](const StepResult&) {
+    // On a GPU the host's own step comes before this one.
+    const unsigned lead =
+        SchedulerCount::of(scheduler) - expected->value_or(SchedulerCount::of(scheduler));
     // A scheduler that throws on one rank must not fall a step behind the others.
-    const Scope counted(
-        [&, next = SchedulerCount::of(scheduler) + 1] { SchedulerCount::of(scheduler) = next; });
+    const Scope counted([&, next = SchedulerCount::of(scheduler) + 1] {
+      *expected = (SchedulerCount::of(scheduler) = next) - lead;
+    });
     without_schedules([&] { scheduler.step(); });
+  };
+  const auto refuse_host_steps = [&scheduler, expected] {
+    const unsigned count = SchedulerCount::of(scheduler);
+    detail::require(std::exchange(*expected, count).value_or(count) == count,
+                    "the loop steps a scheduler that add_scheduler() steps too, so it would run "
+                    "twice as fast; remove one of the two");
   };
   impl().read_result();
   impl().hooks.on_update.add({take_step, Timing::late}, state);
+  impl().hooks.before_step.add(refuse_host_steps, state);
   return state;
 }
 

@@ -1,3 +1,5 @@
+#include <c10/core/GradMode.h>
+#include <lockstep/core/detail/feeds.h>
 #include <lockstep/samplers/detail/sampler_access.h>
 #include <torch/serialize/archive.h>
 
@@ -14,11 +16,43 @@ struct DistributedSampler::Impl {
   // How far a batches() loop has come. It is Ended when the position moved under it.
   enum class Loop { None, Opening, Running, Ended };
 
-  explicit Impl(SamplerOptions given) : options(std::move(given)), order(describe_order(options)) {}
+  explicit Impl(SamplerOptions given) : options(std::move(given)), order(describe_order(options)) {
+    const int64_t ranks = options.world_size;
+    const int64_t first = batch_length(options, 0);
+    const int64_t last = batch_length(options, batch_count(options) - 1);
+    // Ranks that have one item each weigh the same.
+    const bool is_even = first % ranks == 0 && (last % ranks == 0 || last < ranks);
+    feed = detail::post_feed({.order = order,
+                              .rank = options.rank,
+                              .ranks = options.world_size,
+                              .first_weight = weight_of(0),
+                              .varies = last != first && !is_even,
+                              .ends_short = last < ranks});
+  }
 
   // How many of a batch's first `count` items are this rank's.
   int64_t own_among(int64_t count) const {
     return (count + options.world_size - 1 - options.rank) / options.world_size;
+  }
+
+  double weight_of(int64_t batch) const {
+    const int64_t length = batch_length(options, batch);
+    return static_cast<double>(own_among(length) * options.world_size) /
+           static_cast<double>(length);
+  }
+
+  // The loop, or else its loader, has asked for this batch. See Note [Feeds].
+  void post(std::optional<int64_t> batch) const {
+    detail::edit_feed(*feed, [&](detail::Feed& now) {
+      const uint64_t before = std::exchange(now.moved, detail::feed_clock());
+      now.thread = std::this_thread::get_id();
+      ++now.requests;
+      now.dry = !batch;
+      if (!batch) return;
+      now.open = now.open || !now.direct;
+      now.weight = weight_of(*batch);
+      if (now.weight == 0) std::tie(now.before_empty, now.emptied) = std::pair(before, now.moved);
+    });
   }
 
   BatchOrder& plan_for(int64_t epoch) {
@@ -57,6 +91,7 @@ struct DistributedSampler::Impl {
 
   const SamplerOptions options;
   const std::string order;
+  std::shared_ptr<detail::Feed> feed;
   // Read by the loader's workers.
   std::atomic<int64_t> loading_epoch = 0;
 
@@ -172,6 +207,14 @@ void DistributedSampler::reset(std::optional<size_t> new_size) {
   } else {
     self.loop = Impl::Loop::Running;
   }
+  detail::edit_feed(*self.feed, [&](detail::Feed& feed) {
+    feed.direct = self.uncounted;
+    // The end of a direct pass goes unheard, so one that only validates must not count at all.
+    feed.open = feed.direct && c10::GradMode::is_enabled();
+    feed.dry = false;
+    feed.epoch = self.loading_epoch;
+    feed.requests = 0;
+  });
 }
 
 std::optional<std::vector<size_t>> DistributedSampler::next(size_t loader_batch_size) {
@@ -186,9 +229,11 @@ std::optional<std::vector<size_t>> DistributedSampler::next(size_t loader_batch_
                      "; leave the loader's batch size at its default");
   }
   const std::scoped_lock lock(self.mutex);
-  if (!self.next_to_load || *self.next_to_load == batch_count(options)) return std::nullopt;
   // Batches never grow within an epoch, so a rank that has nothing now has nothing later.
-  if (self.own_among(batch_length(options, *self.next_to_load)) == 0) return std::nullopt;
+  const bool has_more = self.next_to_load && *self.next_to_load < batch_count(options) &&
+                        self.weight_of(*self.next_to_load) > 0;
+  if (self.loop == Impl::Loop::None) self.post(has_more ? self.next_to_load : std::nullopt);
+  if (!has_more) return std::nullopt;
   const std::vector<size_t> all = self.plan_for(self.loading_epoch).batch((*self.next_to_load)++);
   std::vector<size_t> own;
   for (size_t i = options.rank; i < all.size(); i += options.world_size) own.push_back(all[i]);
@@ -249,6 +294,7 @@ std::optional<Share> DistributedSampler::upcoming() {
 void DistributedSampler::consume() {
   const std::scoped_lock lock(impl_->mutex);
   Position& position = impl_->position;
+  impl_->post(position.batch);
   impl_->unclosed = ++position.batch == batch_count(impl_->options);
   if (impl_->unclosed) position = {position.epoch + 1, 0};
 }
@@ -258,6 +304,7 @@ void DistributedSampler::close_loop() noexcept {
   const std::scoped_lock lock(impl_->mutex);
   impl_->loop = Impl::Loop::None;
   impl_->next_to_load.reset();
+  detail::edit_feed(*impl_->feed, [](detail::Feed& feed) { feed.open = false; });
 }
 
 }  // namespace lockstep::samplers

@@ -36,7 +36,9 @@ at::Tensor unfreeze(Rank& rank, const fs::path& root, int last, const PluginOpti
       gain = net.register_parameter("gain", at::ones({kWidth}, test_device()));
       adam.add_param_group(group_of({gain}, 0.03));
     }
-    if (rates == Rates::by_hand) adam.param_groups().back().options().set_lr(0.05 / (1 + step));
+    for (OptimizerParamGroup& group : adam.param_groups()) {
+      if (rates == Rates::by_hand) group.options().set_lr(0.05 / (1 + step));
+    }
     const at::Tensor x = batch(rank.number, step);
     plugin.backward(plugin.forward([&] { return net.loss(gain.defined() ? x * gain : x); }));
     plugin.step();

@@ -42,7 +42,7 @@ TEST(Manual, LinksExist) {
 TEST(Manual, QuotedMessagesAreInTheSource) {
   std::string source;
   for (const char* folder : {"core/src", "kernels/src", "training/src", "amp/src", "ddp/world",
-                             "ddp/replicas", "plugin/src"}) {
+                             "ddp/replicas", "checkpoint/src", "plugin/src"}) {
     for (const auto& entry : fs::recursive_directory_iterator(in_project(folder))) {
       if (entry.is_regular_file()) source += read_text(entry.path());
     }

@@ -146,9 +146,7 @@ RANKS_TEST(Loop, GeneratorAndDiscriminator) {
     EXPECT_LE(change_error(generators[0], generators[1], generator_start), 1e-4);
     EXPECT_LE(change_error(critics[0], critics[1], critic_start), 1e-4);
   }
-  const std::string log = rank.log();
-  EXPECT_THAT(log, mentions("another plugin's backward", "discarded"));
-  EXPECT_EQ(std::count(log.begin(), log.end(), '\n'), kFronts.size());
+  EXPECT_EQ(rank.log(), "");
 }
 
 RANKS_TEST(Loop, RanksOpenDifferentPluginsRounds) {

@@ -125,7 +125,7 @@ RANKS_TEST(Mistake, SteppingBothTheOptimizerAndThePlugin, .sizes = {1, 2}) {
   }
 }
 
-RANKS_TEST(Mistake, SteppingBothPlainSgdAndThePluginIsLoggedOnce, .sizes = {1, 2}) {
+RANKS_TEST(Mistake, SteppingBothPlainSgdAndThePluginIsRefused, .sizes = {1, 2}) {
   for (const bool stray : {false, true}) {
     Net net;
     torch::optim::SGD optimizer({net.weights[0], net.biases[0]}, 0.1);
@@ -134,12 +134,14 @@ RANKS_TEST(Mistake, SteppingBothPlainSgdAndThePluginIsLoggedOnce, .sizes = {1, 2
     for (int step = 0; step < 3; ++step) {
       if (rank.number == 0 || step != 1) plugin.backward(net.loss(batch(rank.number, step)));
       plugin.finalize_gradients();
-      if (stray) optimizer.step();
-      plugin.step();
+      if (stray && step == 2) {
+        optimizer.step();
+        EXPECT_THAT(thrown<UsageError>([&] { plugin.step(); }), mentions("own step()"));
+      } else {
+        plugin.step();
+      }
     }
-    EXPECT_EQ(std::ranges::count(rank.log(), '\n'), stray ? 1 : 0);
   }
-  EXPECT_THAT(rank.log(), mentions("own step()", "applied twice"));
 }
 
 RANKS_TEST(Mistake, WrongPairings, .sizes = {2}) {
@@ -317,9 +319,9 @@ RANKS_TEST(Mistake, OneRankChangesAWeight) {
     Run run(rank, front, {.checksum_every = 4});
     run.steps(1);
     if (rank.number == culprit) run.net.biases[1].data()[2] += 1e-3;
-    run.steps(2);
-    EXPECT_THAT(thrown<DivergenceError>([&] { run.steps(1); }),
-                mentions("parameter 'b1' on rank " + std::to_string(culprit), "after step 3"));
+    EXPECT_THAT(thrown<DivergenceError>([&] { run.steps(2); }),
+                mentions("parameter 'b1' on rank " + std::to_string(culprit),
+                         rank.world().device().is_cpu() ? "after step 1" : "after step 2"));
   }
 }
 

@@ -296,31 +296,5 @@ RANKS_TEST(Sharding, SpansSeveralWindows, .sizes = {3}) {
   EXPECT_TRUE(plugin.weights().tensors.at("large").equal(-slope.cpu()));
 }
 
-RANKS_TEST(Precision, HooksCanUndoTheScaleAndAreWarnedOnce) {
-  Net stock, net;
-  const auto optimizer = make_adam(net.parameters());
-  Plugin plugin(rank.world(), net, *optimizer,
-                {.loss_scale = LossScale{.initial = 1024, .growth_interval = 1}});
-  at::Tensor seen;
-  net.weights[1].register_hook(
-      [&](const at::Tensor& grad) { seen = grad / plugin.gradient_scale(); });
-  for (int step = 0; step < 3; ++step) {
-    for (std::size_t k = 0; k < net.parameters().size(); ++k) {
-      stock.parameters()[k].detach().copy_(net.parameters()[k].detach());
-    }
-    const at::Tensor rows = batch(rank.number, step).requires_grad_();
-    const auto expected = torch::autograd::grad({stock.loss(rows)}, {rows, stock.weights[1]});
-    const at::Tensor hidden = rows * 1;
-    hidden.retain_grad();
-    plugin.backward(net.loss(hidden), {.samples = 1 + rank.number});
-    EXPECT_LE(relative_error(hidden.grad() / plugin.gradient_scale(), expected[0]), 1e-6);
-    EXPECT_LE(relative_error(seen, expected[1]), 1e-6);
-    plugin.step();
-  }
-  const std::string log = rank.log();
-  EXPECT_THAT(log, mentions("'w1' has an autograd hook", "gradient_scale()"));
-  EXPECT_EQ(log.find("autograd hook"), log.rfind("autograd hook"));
-}
-
 }  // namespace
 }  // namespace lockstep::test

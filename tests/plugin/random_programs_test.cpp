@@ -1,27 +1,13 @@
 // Seeded random training programs against the one-process oracle. LOCKSTEP_TEST_PROGRAMS sets how
 // many run for each number of ranks, and LOCKSTEP_TEST_SEED the first seed.
 
-#include <lockstep/core/detail/hash.h>
-
 #include <thread>
 
 #include "plugin/scenario.h"
+#include "support/dice.h"
 
 namespace lockstep::test {
 namespace {
-
-/// Draws that depend only on their keys, so that the oracle can replay any rank's.
-class Dice {
- public:
-  Dice(std::initializer_list<int> keys) {
-    for (const int key : keys) hash_.add(key);
-  }
-  int below(int bound) { return static_cast<int>(hash_.add(1).value() % bound); }
-  bool one_in(int odds) { return below(odds) == 0; }
-
- private:
-  detail::Hash hash_;
-};
 
 struct Program {
   explicit Program(int of_seed) : seed(of_seed) {
@@ -157,11 +143,6 @@ struct Program {
   Events::Point failure;
   bool shrinks;
 };
-
-int setting(const char* name, int fallback) {
-  const char* text = std::getenv(name);
-  return text != nullptr ? std::stoi(text) : fallback;
-}
 
 // A hook fails while the only sound rank has joined, and has not yet heard of the last update.
 RANKS_TEST(RandomPrograms, RecoveryWaitsForAJoinedRanksHooks, .sizes = {2}) {

@@ -115,9 +115,10 @@ void expect_same_state(const fs::path& one, const fs::path& other) {
 }
 
 /// Collective. What a regular save of that step holds.
-fs::path undisturbed(Rank& rank, std::int64_t step) {
+fs::path undisturbed(Rank& rank, std::int64_t step, bool closes_epoch = false) {
   Job job(rank.world(), rank.folder / "whole");
   job.train(step);
+  if (closes_epoch) job.sampler.set_epoch(job.sampler.epoch());
   return job.plugin.save(job.root);
 }
 
@@ -140,7 +141,7 @@ void lose_rank_0(Rank& rank, Job& job, const std::function<void()>& on_survivors
 }
 
 RANKS_TEST(Rescue, HoldsWhatASaveOfTheLastStepWould) {
-  const fs::path expected = undisturbed(rank, 5);
+  const fs::path expected = undisturbed(rank, 5, /*closes_epoch=*/true);
   Job job(rank.world(), rank.folder / "run");
   lose_rank_0(rank, job);
   ASSERT_EQ(newest_step(job.root), 5) << rank.log();
@@ -181,13 +182,15 @@ RANKS_TEST(Rescue, FollowsAnotherRanksExceptionAndDisplacesNoRegularSave, .sizes
 
 RANKS_TEST(Rescue, PassesOverAWriterThatFreezes, .sizes = {3}, .deadline_seconds = 60) {
   Job job(rank.world(), rank.folder / "run");
+  bool is_lost = false;
   const auto save = [&] {
-    if (rank.number != 1) return StateDict();
+    if (rank.number != 1 || !is_lost) return StateDict();
     std::ofstream(rank.folder / "frozen").flush();
     rank.die(SIGSTOP);
   };
   job.plugin.add_state("late", {save, {}, [](const StateDict&) {}, Rescue::live});
   lose_rank_0(rank, job, [&] {
+    is_lost = true;
     while (rank.number == 2 && !fs::exists(rank.folder / "frozen"))
       std::this_thread::sleep_for(Seconds(0.01));
   });

@@ -141,7 +141,7 @@ void restore(const Settings& settings, lockstep::Plugin& plugin) {
 void train(const lockstep::World& world, const Settings& settings) {
   const std::filesystem::path out = settings.text.at("out");
   std::filesystem::create_directories(out);
-  torch::manual_seed(world.rank());
+  torch::manual_seed(0);
   lockstep::task::Learner learner(settings.number("width"), settings.number("noisy") != 0,
                                   world.device());
   auto data = lockstep::task::kData;

@@ -104,18 +104,5 @@ RANKS_TEST(Gather, ServesARankWithoutAGradientAndASecondDerivative, .sizes = {1,
   EXPECT_TRUE(x.grad().equal(6 * rank.size * x));
 }
 
-RANKS_TEST(Gather, ThePlainOneSaysOnceThatItDropsThem, .sizes = {1, 2}) {
-  const at::Tensor x = seeded({2}, 0).requires_grad_();
-  rank.world().all_gather(x.detach());
-  rank.world().all_gather_with_grad(x);
-  EXPECT_EQ(rank.log(), "");
-  rank.world().all_gather(x);
-  const std::string log = rank.log();
-  EXPECT_THAT(log, mentions("batch_losses_test.cpp", "drops its tensor's gradient",
-                            "all_gather_with_grad"));
-  rank.world().all_gather(x);
-  EXPECT_EQ(rank.log(), log);
-}
-
 }  // namespace
 }  // namespace lockstep::test

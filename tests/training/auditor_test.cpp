@@ -23,7 +23,8 @@ struct Audited : Bench {
 TEST(Auditor, FindsNothingInUntouchedGradients) {
   Audited run({.ranks = 2, .scaled = true});
   const auto findings = run.inspect();
-  EXPECT_FALSE(findings.discarded || findings.edited || run.auditor.take_assigned(false));
+  EXPECT_FALSE(findings.discarded || findings.edited ||
+               run.auditor.take_assigned(false, [] { return 1.0; }));
   EXPECT_EQ(run.auditor.problem(), "");
 }
 
@@ -78,13 +79,13 @@ TEST(Auditor, TakesInAssignedGradients) {
   Audited run({});
   run.work.gradients.clear();
   run.weight.mutable_grad() = at::ones_like(run.weight);
-  EXPECT_TRUE(run.auditor.take_assigned(false));
+  EXPECT_TRUE(run.auditor.take_assigned(false, [] { return 1.0; }));
   EXPECT_TRUE(run.work.gradients.slot(0).has_local());
   EXPECT_TRUE(run.work.gradients[0].equal(at::ones_like(run.weight)));
   EXPECT_FALSE(run.inspect().edited);
 
   run.net.biases[0].mutable_grad() = at::ones_like(run.weight);
-  EXPECT_FALSE(run.auditor.take_assigned(false));
+  EXPECT_FALSE(run.auditor.take_assigned(false, [] { return 1.0; }));
   EXPECT_THAT(run.auditor.problem(), mentions("'b0'", "another shape"));
   run.auditor.clear();
   EXPECT_EQ(run.auditor.problem(), "");

@@ -20,6 +20,7 @@ struct Script final : detail::Peers, detail::Updater, detail::StepHooks {
     trace += std::array{"round ", "finalize ", "step "}.at(static_cast<int>(occasion));
     detail::Verdict verdict = Peers::meet(occasion, report, site);
     verdict.sum.tally.units *= 2;
+    verdict.sum.tally.shares *= 2;
     verdict.sum.tally.samples *= 2;
     verdict.sum.opening_samples *= 2;
     verdict.host_failed = occasion != Occasion::round && member->host_code().failed();

@@ -5,6 +5,20 @@
 #include <lockstep/core/detail/text.h>
 
 namespace lockstep::detail {
+namespace {
+
+/// The host may have added more groups than the archive has, which the optimizer would refuse.
+void load_first_groups(torch::optim::Optimizer& optimizer, std::size_t count,
+                       const at::Tensor& archive, c10::Device device) {
+  auto& groups = optimizer.param_groups();
+  auto all = std::exchange(groups, {});
+  const Scope restored([&] { groups = std::move(all); });
+  for (std::size_t g = 0; g < count; ++g) groups.push_back(all[g]);
+  load_archive(optimizer, archive, device);
+  for (std::size_t g = 0; g < count; ++g) all[g].set_options(groups[g].options().clone());
+}
+
+}  // namespace
 
 TrainingState::TrainingState(Workspace& work, amp::detail::Engine& engine)
     : work_(work), parameters_(work.parameters), engine_(engine), first_options_(options()) {}
@@ -88,7 +102,7 @@ void TrainingState::claim(std::size_t optimizer, std::size_t group, bool after_f
   if (std::ranges::none_of(waiting_, is_its)) {
     if (const auto archive = kept_.tensors.extract(archive_name(optimizer))) {
       const std::vector<double> present = read_options(parameters_.optimizers());
-      load_archive(real, archive.mapped(), parameters_.device());
+      load_first_groups(real, group + 1, archive.mapped(), parameters_.device());
       write_options(parameters_.optimizers(), present);
     }
   }

@@ -64,7 +64,7 @@ struct Call {
 class Channel : public std::enable_shared_from_this<Channel> {
  public:
   /// Summed over ranks along with a header.
-  using Counts = std::array<std::int64_t, 52>;
+  using Counts = std::array<std::int64_t, 65>;
 
   explicit Channel(WorldOptions options);
   ~Channel();
@@ -160,7 +160,6 @@ class Channel : public std::enable_shared_from_this<Channel> {
   bool weights_in_doubt = false;
   std::int64_t sync_norm_layers = 0;
   std::int64_t gathers_with_grad = 0;
-  bool logged_dropped_gradient = false;
 
  private:
   struct Header {

@@ -306,6 +306,9 @@ Tensors Capture::Impl::run(const Tensors& inputs, const BackwardOptions& how,
     return false;
   });
   if (replayed) return outputs;
+  if (seen && detail::has_inner_hooks(detail::nodes_below({outputs[0]})))
+    seen->trace.object(
+        "its graph has an autograd hook or retain_grad(), which a replay would not call");
   const auto checked_backward = [&](const at::Tensor& root) {
     seen->run_backward(root, outputs[0]);
     const std::string change = graph->proven ? seen->trace.change_since(*graph->trace) : "";

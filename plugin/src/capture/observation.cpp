@@ -1,5 +1,6 @@
 #include "capture/observation.h"
 
+#include <lockstep/training/detail/gradients/backward_passes.h>
 #include <torch/csrc/autograd/functions/accumulate_grad.h>
 
 #include <unordered_set>
@@ -45,6 +46,8 @@ std::string Observation::find_stray_leaf(const Parameters& parameters, const Lay
   for (const auto& weak : leaves_) {
     const auto leaf = weak.lock();
     if (!leaf || own.contains(leaf.get()) || !leaf->grad().defined()) continue;
+    // Another plugin's has only a witness. See Note [Visits].
+    if (BackwardPasses::is_hooked(at::Tensor(leaf))) continue;
     return c10::str("its backward reaches a tensor of shape ", leaf->sizes(),
                     " that has a gradient and that this plugin does not train; add it to an "
                     "optimizer or freeze it, or if another plugin trains it, step that one first");

@@ -18,7 +18,8 @@ PluginOptions plugin_options(const Settings& settings, const reference_models::V
     options.half_dtype = settings.dtype == "fp16" ? at::kHalf : at::kBFloat16;
   }
   if (settings.max_grad_norm > 0) options.max_grad_norm = settings.max_grad_norm;
-  if (quiet) options.distributed.report_unused_at = 0;
+  // A comparison reports on the replicas by itself.
+  if (quiet) options.distributed.report_unused_at = options.distributed.checksum_every = 0;
   return options;
 }
 

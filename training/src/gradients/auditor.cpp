@@ -2,7 +2,6 @@
 #include <lockstep/core/detail/text.h>
 #include <lockstep/kernels/detail/cpu_reads.h>
 #include <lockstep/training/detail/gradients/auditor.h>
-#include <lockstep/training/detail/model/optimizers.h>
 
 #include <algorithm>
 #include <bit>
@@ -73,10 +72,11 @@ void Auditor::record(const Indices& indices) {
   for (std::size_t k = 0; k < shown.size(); ++k) {
     records_[shown[k]] = {version_of(gradients_.slot(shown[k]).shown), prints[k], weights[k]};
   }
+  if (thorough) record_sgd(shown);
 }
 
 void Auditor::record_optimizers() {
-  optimizer_entries_ = count_optimizer_entries();
+  optimizers_progress_ = optimizers_progress();
 }
 
 void Auditor::complain(const std::string& problem) {
@@ -110,7 +110,7 @@ Auditor::Findings Auditor::inspect(bool is_final, bool after_backward) {
     if (slot.shown.defined()) shown.push_back(i);
   }
   inspect_optimizers(shown, is_final, after_backward);
-  if (after_backward && thorough) inspect_stateless_optimizers(shown, is_final);
+  if (after_backward && thorough) inspect_sgd(shown, is_final);
 
   const std::size_t dropped =
       std::erase_if(shown, [&](std::size_t i) { return !inspect_identity(i, is_final); });
@@ -184,7 +184,7 @@ std::size_t Auditor::inspect_values(const Indices& kept, Findings& findings) {
   return zeroed;
 }
 
-bool Auditor::take_assigned(bool is_final) {
+bool Auditor::take_assigned(bool is_final, const std::function<double()>& weigh) {
   const c10::AutoGradMode no_grad(false);
   Indices assigned;
   for (const std::size_t i : layout_.managed()) {
@@ -202,79 +202,13 @@ bool Auditor::take_assigned(bool is_final) {
     }
   }
   if (assigned.empty()) return false;
+  if (const double weight = weigh(); weight != 1) {
+    for (const std::size_t i : assigned) grad_of(i) = grad_of(i) * weight;
+  }
   gradients_.take_assigned(assigned);
   record(gradients_.show_all());
   record(assigned);
   return true;
-}
-
-/// Whether the host has left a shown gradient for the step to apply.
-bool Auditor::is_kept(std::size_t index, bool is_final) const {
-  const at::Tensor& grad = grad_of(index);
-  return grad.defined() && (is_final || version_of(grad) == records_[index].version);
-}
-
-std::size_t Auditor::count_optimizer_entries() const {
-  std::size_t count = 0;
-  for (const torch::optim::Optimizer& optimizer : parameters_.optimizers()) {
-    count += optimizer.state().size();
-  }
-  return count;
-}
-
-bool Auditor::weights_rewritten(const Indices& indices, std::size_t out_of) const {
-  const auto prints = fingerprints(indices, Part::weight);
-  std::size_t changed = 0;
-  for (std::size_t k = 0; k < indices.size(); ++k) {
-    changed += prints[k] != records_[indices[k]].weight_print ? 1 : 0;
-  }
-  return 2 * changed > out_of;
-}
-
-/// Looks for an optimizer.step() that was left in the loop. Writing the weights after a backward is
-/// no proof of one, since sharpness-aware methods do that. New optimizer state as well is, and so
-/// is a host that never gets to our step.
-void Auditor::inspect_optimizers(const Indices& shown, bool is_final, bool after_backward) {
-  constexpr int kMostRewrites = 8;
-  const bool grew = after_backward && count_optimizer_entries() > optimizer_entries_;
-  Indices kept;
-  Indices spent;
-  for (const std::size_t i : shown) {
-    const bool unfit = !is_final && (config_.scaled || config_.masters ||
-                                     (gradients_.slot(i).has_local() && config_.ranks > 1));
-    if (grew && is_kept(i, is_final)) kept.push_back(i);
-    if (unfit && !is_kept(i, is_final)) spent.push_back(i);
-  }
-  if (weights_rewritten(spent, shown.size()) && (grew || ++rewrites_ > kMostRewrites)) {
-    urgent_ = true;
-    complain(
-        "the optimizer's own step() ran on gradients that were not final, or on half weights "
-        "without their masters; call step() on the plugin, or hand the trainer "
-        "plugin.as_optimizer()");
-  }
-  // Half weights may hardly move, so one is enough here.
-  if (weights_rewritten(kept, 0)) {
-    complain(
-        "the optimizer's own step() ran on gradients that are about to be applied again; remove "
-        "it, since step() on the plugin takes its place");
-  }
-}
-
-/// These leave no proof of their step, so they only get a warning.
-void Auditor::inspect_stateless_optimizers(const Indices& shown, bool is_final) {
-  const Optimizers& optimizers = parameters_.optimizers();
-  for (int o = 0; o < std::ssize(optimizers) && !logged_rewrite_; ++o) {
-    if (!keeps_no_state(optimizers[o])) continue;
-    Indices kept;
-    for (const std::size_t i : shown) {
-      if (parameters_[i].optimizer == o && is_kept(i, is_final)) kept.push_back(i);
-    }
-    if (!weights_rewritten(kept, kept.size())) continue;
-    logged_rewrite_ = true;
-    config_.log(
-        "the weights changed between backward and step; if the loop still calls the optimizer's "
-        "own step(), each gradient is applied twice, so remove that call");
-  }
 }
 
 }  // namespace lockstep::detail

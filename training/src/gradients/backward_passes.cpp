@@ -28,11 +28,18 @@ bool all_zero(const at::Tensor& tensor) {
   return !(tensor.is_sparse() ? tensor._values() : tensor).any().item<bool>();
 }
 
+/// As opposed to autograd::grad, which only passes a parameter's hook.
+bool is_accumulating() {
+  const auto* plan = autograd::get_current_graph_task_exec_info();
+  return plan == nullptr || plan->empty() || plan->at(autograd::get_current_node().get()).needed_;
+}
+
 }  // namespace
 
 struct BackwardPasses::Owner : c10::DebugInfoBase {
   /// The running backward is of no sample, and runs only because other ranks need it.
   bool empty = false;
+  std::vector<std::shared_ptr<Visit>> visits;
 };
 
 /// A tensor has room for one such hook, so this one also runs the host's.
@@ -72,7 +79,6 @@ BackwardPasses::BackwardPasses(const Parameters& parameters, const Layout& layou
     : parameters_(parameters),
       layout_(layout),
       gradients_(gradients),
-      config_(config),
       owner_(std::make_shared<Owner>()) {
   for (const auto& parameter : parameters_.parameters()) {
     PostHook::require_none(parameter);
@@ -86,12 +92,19 @@ BackwardPasses::BackwardPasses(const Parameters& parameters, const Layout& layou
 }
 
 BackwardPasses::~BackwardPasses() {
+  end_visits();
+  if (visit_) visit_->end();
   for (std::size_t i = 0; i < hooked_.size(); ++i) unhook(i);
 }
 
 void BackwardPasses::clear() {
   reached_plainly_.clear();
   first_non_finite.clear();
+  end_visits();
+}
+
+void BackwardPasses::end_visits() {
+  for (const auto& visit : std::exchange(owner_->visits, {})) visit->end();
 }
 
 void BackwardPasses::unhook(std::size_t index) {
@@ -113,8 +126,9 @@ void BackwardPasses::hook(std::size_t index) {
   if (index >= hooked_.size()) hooked_.resize(parameters_.size());
   if (hooked_[index].tensor.defined()) return;
   PostHook::require_none(parameters_[index]);
-  hooked_[index] = {
-      tensor, tensor.register_hook([this, index](const at::Tensor&) { before_gradient(index); })};
+  hooked_[index] = {tensor, tensor.register_hook([this, index](const at::Tensor& gradient) {
+                      return before_gradient(index, gradient);
+                    })};
   auto host = std::move(autograd::impl::post_acc_grad_hooks(tensor));
   autograd::impl::set_post_acc_grad_hooks(
       tensor, std::make_unique<PostHook>(*this, index, std::move(host)));
@@ -124,11 +138,21 @@ bool BackwardPasses::has_host_hook(std::size_t index) const {
   const at::Tensor& tensor = parameters_[index].tensor;
   if (index >= hooked_.size() || !hooked_[index].tensor.defined()) return false;
   const PostHook* ours = PostHook::of(tensor);
-  const auto& before = autograd::impl::get_autograd_meta(tensor)->cpp_hooks_list_;
   const auto node = autograd::impl::try_get_grad_accumulator(tensor);
-  return ours == nullptr || ours->has_host() || !before ||
-         std::ranges::count_if(*before, [](const auto& hook) { return hook != nullptr; }) > 1 ||
+  return ours == nullptr || ours->has_host() || has_tensor_hook(tensor) ||
          (node && !(node->pre_hooks().empty() && node->post_hooks().empty()));
+}
+
+bool BackwardPasses::is_hooked(const at::Tensor& leaf) {
+  return PostHook::of(leaf) != nullptr;
+}
+
+bool BackwardPasses::has_tensor_hook(const at::Tensor& leaf) {
+  const auto* meta = autograd::impl::get_autograd_meta(leaf);
+  if (meta == nullptr || !meta->cpp_hooks_list_) return false;
+  const auto count = std::ranges::count_if(*meta->cpp_hooks_list_,
+                                           [](const auto& hook) { return hook != nullptr; });
+  return count > (meta->post_acc_grad_hooks_ && is_hooked(leaf) ? 1 : 0);
 }
 
 bool BackwardPasses::is_in_graph(std::size_t index) const {
@@ -137,39 +161,63 @@ bool BackwardPasses::is_in_graph(std::size_t index) const {
   return node && nodes != nullptr && nodes->contains(node.get());
 }
 
-bool BackwardPasses::in_foreign_backward() const {
-  return !in_backward_ &&
-         dynamic_cast<Owner*>(c10::ThreadLocalDebugInfo::get(owner_kind())) != nullptr;
+/// Null unless the running backward is another plugin's.
+BackwardPasses::Owner* BackwardPasses::visitor() const {
+  return in_backward_ ? nullptr
+                      : dynamic_cast<Owner*>(c10::ThreadLocalDebugInfo::get(owner_kind()));
 }
 
-void BackwardPasses::before_gradient(std::size_t index) {
-  if (recording_) return;
+void BackwardPasses::before_own_gradient(std::size_t index) {
   const Gradients::Slot& slot = gradients_.slot(index);
+  if (gradients_.continue_in_fp32(index) || !slot.shown.defined()) return;
+  // Hidden, the sum is left to one launch for many slots. A host's hook may want to see it, and
+  // create_graph needs its history.
+  if (!c10::GradMode::is_enabled() && grad_of(index).is_same(slot.view) && !has_host_hook(index)) {
+    gradients_.hide(index);
+  } else {
+    gradients_.streams().join();
+  }
+}
+
+/// Returns what is to take the gradient's place, if anything.
+at::Tensor BackwardPasses::before_gradient(std::size_t index, const at::Tensor& gradient) {
+  if (recording_) return {};
   if (gradients_.holds(index)) gradients_.gather();
   if (in_backward_) {
-    if (gradients_.continue_in_fp32(index) || !slot.shown.defined()) return;
-    // Hidden, the sum is left to one launch for many slots. A host's hook may want to see it, and
-    // create_graph needs its history.
-    if (!c10::GradMode::is_enabled() && grad_of(index).is_same(slot.view) &&
-        !has_host_hook(index)) {
-      gradients_.hide(index);
-    } else {
-      gradients_.streams().join();
-    }
-    return;
+    before_own_gradient(index);
+    return {};
   }
   // Also runs for autograd::grad, so it changes nothing that the host could notice.
   if (const int task = autograd::get_current_graph_task_id(); task > last_task_) {
     last_task_ = task;
+    plain_weight_.reset();
     plain_listener_->before_plain_backward();
   }
-  if (in_foreign_backward()) gradients_.stash(index);
+  if (visitor() != nullptr) {
+    gradients_.stash(index);
+    return {};
+  }
+  if (!gradient.defined() || !is_accumulating()) return {};
+  if (!plain_weight_) plain_weight_ = plain_listener_->weigh_plain_backward();
+  return plain_weight_ == 1 ? at::Tensor() : gradient * *plain_weight_;
+}
+
+void BackwardPasses::discard_visitors(std::size_t index, Owner& visitor) {
+  const bool reached = grad_of(index).defined();
+  gradients_.unstash(index);
+  if (!reached) return;
+  if (!visit_ || !visit_->is_open())
+    visit_ = visitor.visits.emplace_back(std::make_shared<Visit>(parameters_[index].name));
+  visit_->passed_through = false;
+  visit_->leave_witness(parameters_[index].tensor);
+  plain_listener_->visited();
 }
 
 void BackwardPasses::after_gradient(std::size_t index) {
   const Gradients::Slot& slot = gradients_.slot(index);
   at::Tensor& grad = grad_of(index);
   gradients_.streams().note();
+  for (const auto& visit : owner_->visits) visit->passed_through = true;
   if (recording_) return listener_->arrived(index);
   if (in_backward_) {
     if (watching && first_non_finite.empty() && grad.defined() && !all_finite(grad)) {
@@ -182,13 +230,7 @@ void BackwardPasses::after_gradient(std::size_t index) {
     if (gradients_.holds_too_much()) gradients_.gather();
     return;
   }
-  if (in_foreign_backward()) {
-    if (grad.defined() && !std::exchange(logged_foreign_, true)) {
-      config_.log(c10::str("another plugin's backward reached '", parameters_[index].name,
-                           "'; such gradients are discarded"));
-    }
-    return gradients_.unstash(index);
-  }
+  if (Owner* other = visitor()) return discard_visitors(index, *other);
   // The gradient of a parameter that was resized waits for its new slot.
   if (!grad.defined() || grad.sizes() != slot.view.sizes()) return;
   plain_listener_->before_plain_gradient();

@@ -12,11 +12,30 @@
 namespace lockstep::detail {
 namespace {
 
-/// Gives a `.grad` that the host has kept its own memory, since the slot will be used again.
+/// The same memory under a storage of its own, which tells whether the host still has a view.
+at::Tensor with_own_storage(const at::Tensor& view) {
+  auto* owner = new c10::Storage(view.storage());
+  c10::DataPtr data(
+      view.data_ptr(), owner, [](void* held) { delete static_cast<c10::Storage*>(held); },
+      view.device());
+  at::Tensor result = at::detail::make_tensor<c10::TensorImpl>(
+      c10::Storage(c10::Storage::use_byte_size_t(), view.nbytes(), std::move(data)), view.key_set(),
+      view.dtype());
+  result.unsafeGetTensorImpl()->set_sizes_and_strides(view.sizes(), view.strides());
+  return result;
+}
+
+/// If the host has kept a `.grad`, or any view of it, all of those move to a copy, since the slot
+/// will be used again.
 void spare_if_kept(at::Tensor& ours, std::size_t own_handles) {
-  if (ours.use_count() <= own_handles) return;
+  if (ours.use_count() <= own_handles && ours.storage().unique()) return;
+  const c10::InferenceMode ordinary(false);
   const at::Tensor copy = ours.detach().clone();
-  std::exchange(ours, ours.variable_data()).set_data(copy);
+  const c10::Storage kept = ours.storage();
+  at::Tensor fresh = with_own_storage(ours);
+  c10::DataPtr place = kept.set_data_ptr(std::move(copy.storage().mutable_data_ptr()));
+  fresh.storage().set_data_ptr_noswap(std::move(place));
+  ours = std::move(fresh);
 }
 
 }  // namespace
@@ -107,7 +126,8 @@ void Gradients::allocate() {
     at::Tensor run = buffers_[place.buffer].narrow(0, place.offset, place.size);
     if (c10::isComplexType(place.dtype)) run = at::view_as_complex(run.view({place.size / 2, 2}));
     // The parameter itself may have been converted since, which the next refresh refuses.
-    at::Tensor view = shaped(run, slot.view.defined() ? slot.view : parameters_[i].tensor);
+    at::Tensor view =
+        with_own_storage(shaped(run, slot.view.defined() ? slot.view : parameters_[i].tensor));
     // A shown slot keeps its old tensor as `.grad`, so that the host's changes are still found.
     if (slot.present()) view.copy_(slot.view);
     slot.all_zero = !slot.present();
@@ -131,8 +151,9 @@ void Gradients::allocate_final() {
     const Layout::Place& place = layout_[i];
     const at::Tensor& twin = twins[place.buffer];
     const at::Tensor old = std::exchange(
-        slot.final_view,
-        twin.defined() ? shaped(twin.narrow(0, place.offset, place.size), slot.view) : slot.view);
+        slot.final_view, twin.defined() ? with_own_storage(shaped(
+                                              twin.narrow(0, place.offset, place.size), slot.view))
+                                        : slot.view);
     // The layout has grown since the gradients became final.
     if (in_final_ && slot.present()) slot.final_view.copy_(old);
   }

@@ -162,11 +162,13 @@ const FusedRule* fused_rule(const optim::Optimizer& optimizer) {
   return rule_for_type(optimizer);
 }
 
-bool keeps_no_state(const optim::Optimizer& optimizer) {
-  return std::ranges::all_of(optimizer.param_groups(), [](const auto& group) {
-    const auto* sgd = dynamic_cast<const optim::SGDOptions*>(&group.options());
-    return sgd != nullptr && sgd->momentum() == 0;
+double initial_moment(const optim::OptimizerOptions& options) {
+  double value = 0;
+  kernels::Rules::for_each([&]<class Rule>(Rule) {
+    if (const auto* typed = dynamic_cast<const typename Rule::Options*>(&options))
+      value = Rule::initial_value(*typed);
   });
+  return value;
 }
 
 bool needs_closure(const optim::Optimizer& optimizer) {

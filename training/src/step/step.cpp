@@ -15,6 +15,8 @@ constexpr std::int64_t kThoroughSteps = 3;
 StepResult Step::step(const CallSite& site) {
   refuse_nested_step();
   require_no_closure_needed();
+  intake_.end_micro_batch();
+  passes_.end_visits();
   if (!last_micro_batch()) return end_micro_batch();
   Ending ending;
   StepResult result = run_step(site, ending);
@@ -68,6 +70,7 @@ StepResult Step::flush(const CallSite& site) {
 StepResult Step::end_micro_batch() {
   peers_.check();
   postponing([&] { refresh(); });
+  note_visit();
   gradients_.hide_all();
   auditor_.next_micro_batch();
   current_.counted = false;
@@ -80,6 +83,7 @@ StepResult Step::end_micro_batch() {
 double Step::average_for_update(const Verdict& verdict) {
   if (verdict.realigned) return 0;
   const double factor = is_final() ? (current_.applies ? 1 : 0) : reduce(verdict.sum);
+  share_overflows(verdict.sum);
   guarded([&] { peers_.before_update(); });
   return factor;
 }

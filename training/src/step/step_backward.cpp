@@ -1,9 +1,11 @@
-// A step's collecting phase: forward scopes, backward passes, our own and the host's, and their
-// rounds.
+// A step's collecting phase: forward scopes, our own backward passes, and their rounds.
 
 #include <ATen/autocast_mode.h>
 #include <ATen/ops/scalar_tensor.h>
+#include <lockstep/core/detail/severed.h>
 #include <lockstep/training/detail/step/step.h>
+#include <torch/csrc/autograd/autograd.h>
+#include <torch/csrc/autograd/graph_task.h>
 
 #include "step/step_errors.h"
 
@@ -38,14 +40,16 @@ void Step::backward(const BackwardPass& pass, const CallSite& site) {
   peers_.check();
   hooks_.begin_backward();
   postponing([&] { keep_sums_exact(); });
+  intake_.note_thread();
+  const Intake::Share share = take_share(pass.options.samples.has_value());
   const bool sync = pass.options.sync && *no_sync_depth_ == 0 && last_micro_batch();
   if (work_.config.ranks == 1 || (sync && peers_.overlaps())) {
     return run_round(site, pass.options.samples.value_or(0),
-                     [&](BackwardListener* listener) { run_backward(pass, listener); });
+                     [&](BackwardListener* listener) { run_backward(pass, share, listener); });
   }
   try {
     refresh();
-    run_backward(pass, nullptr);
+    run_backward(pass, share, nullptr);
     auditor_.record();
   } catch (...) {
     // The others learn of it in a round, which then throws here too.
@@ -71,11 +75,13 @@ void Step::average(const std::function<void(BackwardListener*)>& backward) {
   auditor_.record();
 }
 
-void Step::run_backward(const BackwardPass& pass, BackwardListener* listener) {
+void Step::run_backward(const BackwardPass& pass, const Intake::Share& share,
+                        BackwardListener* listener) {
   const at::Tensor& loss = pass.loss;
   auto samples = pass.options.samples;
   // A sum has its weight already.
   if (work_.config.options.summed_loss && samples > 0) samples.reset();
+  if (share.weight == 0) samples = 0;
   const bool differentiable = loss.defined() && loss.requires_grad();
   require(!is_final(), kBackwardAfterFinal);
   require(samples.value_or(0) >= 0, "samples is ", samples.value_or(0), "; it must be 0 or more");
@@ -87,10 +93,9 @@ void Step::run_backward(const BackwardPass& pass, BackwardListener* listener) {
   }
   const Scope done([this] { updater_.after_backward(); });
   gradients_.show_all();
-  count(samples);
-  const double weight = samples ? static_cast<double>(*samples) / progress_.reference : 1;
-  current_.weight = weight;
-  if (work_.config.scaled && !logged_scaled_hook_) warn_of_scaled_hooks();
+  const double weight =
+      samples ? static_cast<double>(*samples) / progress_.reference : share.weight;
+  count(samples, {weight, share.first_weight});
   if (pass.replay) {
     return passes_.replay(std::bind_front(pass.replay, weight), listener);
   }
@@ -99,77 +104,72 @@ void Step::run_backward(const BackwardPass& pass, BackwardListener* listener) {
 
   const c10::AutoGradMode grad_mode(true);
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+  admit_as_loss(loss);
   at::Tensor root = loss.sum();
   if (weight != 1) root = root.to(c10::promoteTypes(root.scalar_type(), c10::kFloat)) * weight;
-  passes_.run({updater_.scale(root), pass.run, pass.options.retain_graph, samples == 0}, listener);
+  root = updater_.scale(root);
+  std::optional<TrueGradients> for_the_host;
+  if (work_.config.scaled || weight != 1)
+    for_the_host.emplace(work_, updater_, overflows_, std::vector{root}, weight == 0 ? 1 : weight,
+                         true);
+  {
+    const Scope exact = keep_zeros(samples == 0 ? nodes_below({root}) : Nodes());
+    passes_.run({root, pass.run, pass.options.retain_graph, samples == 0}, listener);
+  }
+  if (for_the_host) for_the_host->finish();
+}
+
+std::vector<at::Tensor> Step::grad(const std::vector<at::Tensor>& outputs,
+                                   const std::vector<at::Tensor>& inputs,
+                                   const GradOptions& options) {
+  const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+  std::vector<at::Tensor> roots;
+  roots.reserve(outputs.size());
+  for (const at::Tensor& output : outputs)
+    roots.push_back(
+        updater_.scale(output.sum(c10::promoteTypes(output.scalar_type(), c10::kFloat))));
+  const auto differentiate = [&] {
+    return torch::autograd::grad(roots, inputs, {}, options.retain_graph, options.create_graph,
+                                 options.allow_unused);
+  };
+  const Scope unweighted([this, was = std::exchange(in_grad_, true)] { in_grad_ = was; });
+  if (!work_.config.scaled) return differentiate();
+  TrueGradients for_the_host(work_, updater_, overflows_, roots, 1, false);
+  std::vector<at::Tensor> gradients = differentiate();
+  for (at::Tensor& gradient : gradients) gradient = for_the_host.unscaled(gradient, true);
+  for_the_host.finish();
+  return gradients;
 }
 
 at::Tensor Step::gradient_scale() const {
-  return updater_.scale(
-      at::scalar_tensor(current_.weight, at::dtype(c10::kFloat).device(work_.parameters.device())));
+  const bool is_inside = passes_.in_backward() || torch::autograd::get_current_graph_task_id() >= 0;
+  const bool is_true = !is_inside || TrueGradients::in_hook();
+  const at::Tensor weight =
+      at::scalar_tensor(is_true || in_grad_ ? 1 : current_.weight,
+                        at::dtype(c10::kFloat).device(work_.parameters.device()));
+  return is_true ? weight : updater_.scale(weight);
+}
+
+/// A refusal waits for the next meeting.
+Intake::Share Step::take_share(bool counts_samples) {
+  Intake::Share share;
+  postponing([&] { share = intake_.take(!counts_samples && !work_.config.options.summed_loss); });
+  return share;
 }
 
 /// An empty batch says nothing about whether the loop counts its samples.
-void Step::count(std::optional<std::int64_t> samples) {
+void Step::count(std::optional<std::int64_t> samples, const Intake::Share& share) {
   auditor_.record_optimizers();
+  has_had_backward_ = true;
   if (samples == 0) return;
+  note_visit();
+  current_.weight = share.weight;
   Tally& tally = current_.tally;
   (samples ? tally.declared : tally.undeclared) = 1;
   tally.samples += samples.value_or(0);
-  if (!std::exchange(current_.counted, true)) ++tally.units;
-}
-
-void Step::take_changes(Look look) {
-  if (!busy()) work_.refresh(look);
-}
-
-void Step::refresh() {
-  work_.refresh();
-  audit();
-}
-
-void Step::keep_sums_exact() {
-  if (current_.phase != Phase::collecting || !gradients_.would_add_in_half()) return;
-  audit();
-  if (gradients_.would_add_in_half()) work_.set_fp32_gradients(true);
-}
-
-void Step::audit() {
-  // An optimizer's own step is shown other tensors.
-  if (current_.phase == Phase::updating) return;
-  // Autograd skips its callbacks if backward throws.
-  after_plain_backward();
-  const auto findings = auditor_.inspect(is_final(), current_.counted);
-  current_.edited = current_.edited || findings.edited;
-  // The host leaves a batch out, perhaps because it overflowed.
-  if (findings.discarded) buffers_.repair();
-  if (findings.discarded && is_final()) {
-    abandon();
-  } else if (findings.discarded) {
-    current_.tally = {};
-    current_.counted = current_.edited = false;
-  }
-  // Beside a counted backward they are one more term of that loss.
-  if (auditor_.take_assigned(is_final()) && !current_.counted) count(std::nullopt);
-}
-
-void Step::before_plain_backward() {
-  audit();
-  if (auditor_.urgent()) guarded([&] { throw UsageError(auditor_.problem()); });
-  keep_sums_exact();
-}
-
-void Step::before_plain_gradient() {
-  require(current_.phase != Phase::updating, kBackwardInOptimizer);
-  guarded([&] {
-    require(!is_final(), "backward ran after finalize_gradients(); call step() first");
-    require(!work_.config.scaled, kPlainBackwardWhileScaled);
-  });
-  count(std::nullopt);
-}
-
-void Step::after_plain_backward() {
-  auditor_.record(passes_.end_plain_backward());
+  if (std::exchange(current_.counted, true)) return;
+  ++tally.units;
+  tally.shares += std::llround(share.first_weight * Tally::kWhole);
 }
 
 }  // namespace lockstep::detail

@@ -6,6 +6,10 @@
 //
 // Ranks that round differently may want different numbers of evaluations. So rank 0 decides whether
 // there is another: the others stop early, or go on serving, and then take its weights.
+//
+// A line search backs away from a trial point whose loss is infinite, so the optimizer gets such a
+// point like any other. The step fails only if the loss scale may be to blame, or if the optimizer
+// does not find its way back.
 
 #include <ATen/ops/scalar_tensor.h>
 #include <lockstep/core/detail/message.h>
@@ -39,6 +43,11 @@ class StartingPoint {
   bool holds() const {
     return std::ranges::all_of(values_,
                                [](const auto& pair) { return pair.first.equal(pair.second); });
+  }
+  bool is_finite_now() const {
+    return std::ranges::all_of(values_, [](const auto& pair) {
+      return pair.first.isfinite().all().template item<bool>();
+    });
   }
   void restore() const {
     for (const auto& [parameter, value] : values_) parameter.detach().copy_(value);
@@ -84,7 +93,7 @@ at::Tensor Step::evaluate(const Closure& closure, const CallSite& site) {
   conclude(site);
   finalize(site);
   const Tally& tally = current_.tally;
-  own.weight = static_cast<double>(tally.declared > 0 ? tally.samples : tally.units);
+  own.weight = tally.declared > 0 ? static_cast<double>(tally.samples) : tally.weight();
 
   WeightedLoss sum;
   for (const std::string& message : peers_.gather(to_message({own.value, own.weight}), site)) {
@@ -111,18 +120,31 @@ std::shared_ptr<const Outcome> Step::search(const Updater::Update& first, const 
   };
 
   std::shared_ptr<const Outcome> failed;
+  // The latest trial that has overflowed, and where.
+  std::shared_ptr<const Outcome> too_far;
+  std::optional<StartingPoint> far_point;
+  at::Tensor far_status;
+  const auto wish = [&](bool wanted) {
+    if (host_.failed()) return "failed";
+    if (too_far && (!start.is_finite_now() || (!wanted && far_point->holds()))) return "lost";
+    return wanted ? "more" : "done";
+  };
   bool ended = false;
   bool differ = false;
   // Returns whether there was another evaluation, which the optimizer can use.
   const auto go_on = [&](bool wanted) {
     if (ended) return false;
-    const auto wishes = peers_.gather(host_.failed() ? "failed" : wanted ? "more" : "done", site);
+    const auto wishes = peers_.gather(wish(wanted), site);
+    if (wishes[0] == "lost") failed = too_far;
     if (std::ranges::count(wishes, "failed") > 0) failed = dropped();
     differ = differ || std::ranges::count(wishes, wishes[0]) < std::ssize(wishes);
     ended = failed || wishes[0] == "done";
     if (ended) return false;
     precise.reset();
+    bool is_far = false;
     try {
+      const at::Tensor status = updater_.status();
+      const at::Tensor sound_status = status.defined() ? status.clone() : status;
       peers_.align(first.results, differ);
       closure_loss_ = evaluate(*closure_, site);
       peers_.share_buffers();
@@ -130,13 +152,23 @@ std::shared_ptr<const Outcome> Step::search(const Updater::Update& first, const 
       current_.phase = Phase::updating;
       const auto outcome =
           current_.applies ? updater_.update(peers_, 1, true, progress_.steps).outcome : dropped();
-      if (!current_.applies || outcome->overflowed()) failed = outcome;
+      is_far = outcome->status().overflow == 1 && current_.applies &&
+               !(work_.config.scaled && std::isfinite(closure_loss_.item<double>()));
+      if (is_far) {
+        too_far = outcome;
+        far_status = status.clone();
+        status.copy_(sound_status);
+        buffers_.repair();
+      } else if (!current_.applies || outcome->overflowed()) {
+        failed = outcome;
+      }
     } catch (...) {
       ending.failure = std::current_exception();
       failed = dropped();
     }
     current_.phase = Phase::updating;
     precise.emplace(updater_.hand_over());
+    if (is_far) far_point.emplace(work_);
     ended = failed != nullptr;
     return !ended;
   };
@@ -159,6 +191,7 @@ std::shared_ptr<const Outcome> Step::search(const Updater::Update& first, const 
     return first.outcome;
   }
   start.restore();
+  if (failed == too_far) updater_.status().copy_(far_status);
   // Its history is of a path that was not taken.
   if (needs_closure(optimizer)) optimizer.state().clear();
   return failed;

@@ -35,15 +35,18 @@ void Step::require_loss(const at::Tensor& loss) {
           "; reduce it to one element, as with mean()");
 }
 
-void Step::warn_of_scaled_hooks() {
-  for (const std::size_t i : work_.layout.managed()) {
-    if (!passes_.has_host_hook(i)) continue;
-    logged_scaled_hook_ = true;
-    return work_.config.log(
-        "'" + work_.parameters[i].name +
-        "' has an autograd hook, which sees gradients that are still loss-scaled; if it clamps or "
-        "measures them, divide by gradient_scale() there, or use on_gradients()");
+void Step::require_uncontested() {
+  note_visit();
+  // A plugin that has no backward of its own would never train.
+  const Visit* contested = has_had_backward_ ? nullptr : passes_.visit().get();
+  for (const auto& visit : current_.visits) {
+    if (visit->is_open() || !visit->passed_through) contested = visit.get();
   }
+  require(contested == nullptr, "another plugin's backward reached '",
+          contested != nullptr ? contested->name : "",
+          "' during this plugin's step, and that gradient cannot be added to it. If it is wanted, "
+          "give both models and their optimizers to one plugin. If not, as in a GAN, let each "
+          "plugin step before the other's backward");
 }
 
 std::optional<std::string> Step::why_unfinished(const std::string& call) {

@@ -25,5 +25,12 @@ constexpr const char* kPlainBackwardWhileScaled =
     "twice; call backward(loss) or scale_loss(loss, ...) on the plugin instead";
 constexpr const char* kClosureWithoutLoss =
     "the closure did not return a loss of one element; return the one that it ran backward on";
+constexpr const char* kShareUnknown =
+    "the ranks' shares of this sampler's last batch are not equal, and its loader runs ahead of "
+    "the loop, so the weight of this rank's loss is unknown. Write `for (auto& batch : "
+    "sampler.batches(*loader))` on the thread that trains, or pass backward() {.samples = n}";
+constexpr const char* kSharesDiffer =
+    "two samplers feed this backward, and this rank has another part of each one's batch. Make "
+    "all batches divide evenly among the ranks, or pass backward() {.samples = n}";
 
 }  // namespace lockstep::detail

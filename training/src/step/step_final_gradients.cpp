@@ -13,9 +13,9 @@ double Step::reduce(const StepSummary& sum) {
   const Tally& total = sum.tally;
   return guarded([&] {
     require(total.declared == 0 || total.undeclared == 0, kMixedSampleCounts);
-    if (total.units == 0) return 0.0;
+    if (total.shares == 0) return 0.0;
     double factor = work_.config.ranks;
-    if (!work_.config.options.summed_loss) factor /= static_cast<double>(total.units);
+    if (!work_.config.options.summed_loss) factor /= total.weight();
     if (total.declared > 0) {
       const double share = static_cast<double>(total.samples) / work_.config.ranks;
       factor = progress_.reference / share;
@@ -24,6 +24,15 @@ double Step::reduce(const StepSummary& sum) {
     }
     require(sum.edited == 0 || factor == 1, kEditedBeforeDivisor);
     return factor;
+  });
+}
+
+/// See Note [True gradients].
+void Step::share_overflows(const StepSummary& sum) {
+  guarded([&] {
+    const at::Tensor flag = sum.flags > 0 ? overflows_.value.clone() : at::Tensor();
+    if (flag.defined()) peers_.add_up(flag);
+    updater_.overflow_on(flag);
   });
 }
 
@@ -42,7 +51,9 @@ bool Step::has_final_gradients() {
 /// Returns whether any rank has run hooks.
 bool Step::run_finalize(const CallSite& site) {
   const StepSummary sum = meet(Occasion::finalize, site).sum;
-  make_final(reduce(sum));
+  const double factor = reduce(sum);
+  share_overflows(sum);
+  make_final(factor);
   return sum.gradient_hooks > 0;
 }
 

@@ -21,13 +21,16 @@ Report Step::report(Occasion occasion) {
   postponing([&] {
     hooks_.describe(occasion, report);
     refresh();
+    if (occasion != Occasion::round) require_uncontested();
     if (occasion == Occasion::step) updater_.prepare();
   });
+  if (occasion == Occasion::step) report.samplers = intake_.report();
   StepSummary& own = report.summary;
   own.tally = current_.tally;
   own.is_final = is_final();
   own.followed = current_.followed;
   own.edited = current_.edited;
+  own.flags = overflows_.used;
   own.forward_writes = occasion == Occasion::step && work_.config.ranks > 1 &&
                        (work_.parameters.changes().written_in_forward ||
                         work_.parameters.host_writes() != writes_before_forward_);

@@ -1,5 +1,6 @@
 // A Step's start and end, and its state between steps.
 
+#include <ATen/ops/zeros.h>
 #include <lockstep/core/detail/text.h>
 #include <lockstep/training/detail/step/step.h>
 
@@ -13,7 +14,12 @@ Step::Step(Workspace& work, Peers& peers, Updater& updater, StepHooks* hooks)
       peers_(peers),
       updater_(updater),
       hooks_(hooks != nullptr ? *hooks : no_hooks_),
-      buffers_(work.parameters) {
+      buffers_(work.parameters),
+      intake_(work.config.ranks) {
+  if (work.config.scaled) {
+    const c10::InferenceMode writable_later(false);
+    overflows_.value = at::zeros({}, at::dtype(c10::kFloat).device(work.parameters.device()));
+  }
   passes_.listen(this);
   work_.manage_trained();
   forget_forwards();
@@ -34,7 +40,9 @@ void Step::abandon() {
   const bool was_final = std::exchange(current_, {}).phase == Phase::final;
   auditor_.clear();
   passes_.clear();
+  intake_.end_step();
   gradients_.clear();
+  if (overflows_.used) overflows_.value.zero_();
   if (was_final) updater_.discard();
 }
 

@@ -17,15 +17,6 @@
 
 namespace lockstep {
 
-struct GradOptions {
-  /// Makes the result differentiable, as a gradient penalty needs.
-  bool create_graph = false;
-  /// Default: `create_graph`.
-  std::optional<bool> retain_graph{};
-  /// Returns an undefined tensor for an input that the outputs do not depend on.
-  bool allow_unused = false;
-};
-
 namespace amp {
 
 /// Mixed precision for one process. The models and optimizers outlive every call.
@@ -89,7 +80,7 @@ class Amp {
   std::optional<c10::ScalarType> half_dtype() const;
   /// The scale that the next backward uses. Waits for the device.
   double loss_scale() const;
-  /// How many times too large gradients are inside the latest backward, on the device.
+  /// How many times too large the gradients are that the calling code sees, on the device.
   at::Tensor gradient_scale() const;
 
   /// A CPU copy of weights (as fp32), buffers, optimizer state and options, and the scaler.

@@ -57,12 +57,22 @@ std::vector<at::Tensor> unique_parameters(const torch::jit::Module& model);
 
 struct BackwardOptions {
   /// How many samples the loss is the mean of. When every backward of a step says so, the step
-  /// takes the gradient of the mean over all samples of all ranks. 0 contributes nothing.
+  /// takes the gradient of the mean over all samples of all ranks. 0 contributes nothing,
+  /// whatever its loss. Default: this rank's items in the batch of a running sampler, if any.
   std::optional<std::int64_t> samples{};
   /// Keeps the graph for another backward.
   bool retain_graph = false;
   /// False leaves the gradients on this rank, until a later backward or the step reduces them.
   bool sync = true;
+};
+
+struct GradOptions {
+  /// Makes the result differentiable, as a gradient penalty needs.
+  bool create_graph = false;
+  /// Default: `create_graph`.
+  std::optional<bool> retain_graph{};
+  /// Returns an undefined tensor for an input that the outputs do not depend on.
+  bool allow_unused = false;
 };
 
 }  // namespace lockstep

@@ -28,8 +28,8 @@ enum class ReduceOp : std::uint8_t { sum, mean, min, max, product };
 /// a rank is gone or never arrives. After these three, every collective throws.
 ///
 /// Tensors are on the CPU or on device(). On a GPU the work is queued on the current stream.
-/// Only all_gather_with_grad() records a gradient. A bad argument throws UsageError before anything
-/// is sent.
+/// Only all_gather_with_grad() carries a gradient, and a backward that reaches the result of
+/// another call throws UsageError. A bad argument throws UsageError before anything is sent.
 class World {
  public:
   /// Collective. Meets the other ranks, or throws RendezvousError. One rank opens no socket.

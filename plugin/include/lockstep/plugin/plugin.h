@@ -60,8 +60,9 @@ class Plugin {
 
   // Forward. Any rank may run one at any time.
 
-  /// Runs the forward hooks, and sets the opt level's autocast between them. What an after_forward
-  /// hook throws comes from the plugin's next call.
+  /// Runs the forward hooks. Between them it sets the opt level's autocast, and gives this rank
+  /// random numbers of its own. What an after_forward hook throws comes from the plugin's next
+  /// call.
   class [[nodiscard]] PrecisionScope {
    public:
     explicit PrecisionScope(Plugin& plugin);
@@ -70,6 +71,7 @@ class Plugin {
 
    private:
     std::optional<Scope> end_;
+    std::optional<Scope> stream_;
     std::optional<amp::Autocast> autocast_;
   };
   PrecisionScope precision_scope() { return PrecisionScope(*this); }
@@ -111,6 +113,7 @@ class Plugin {
   void scale_loss(const at::Tensor& loss, const std::function<void(const at::Tensor&)>& run,
                   const BackwardOptions& options = {}, const CallSite& site = {});
   /// torch::autograd::grad of the sum of `outputs`, computed under the loss scale and unscaled.
+  /// If that overflows, the next step is skipped.
   std::vector<at::Tensor> grad(const std::vector<at::Tensor>& outputs,
                                const std::vector<at::Tensor>& inputs,
                                const GradOptions& options = {});
@@ -167,7 +170,7 @@ class Plugin {
 
   /// Collective, between steps. Prunes and grows `parameter` in place along `dim`, with its master,
   /// its moments and its averages. `keep` is a mask, or indices that may repeat, and the same on
-  /// all ranks; undefined keeps all. Rank 0's `add` follows those slices, with moments of zero.
+  /// all ranks; undefined keeps all. Rank 0's `add` follows those slices, with fresh moments.
   /// Waits for the device. If it throws, it does so on all ranks and has changed nothing.
   void resize(const at::Tensor& parameter, const at::Tensor& keep, const at::Tensor& add = {},
               std::int64_t dim = 0, const CallSite& site = {});
@@ -188,9 +191,9 @@ class Plugin {
   std::int64_t updates();
   /// The scale that the next backward uses. Waits for the device.
   double loss_scale() const;
-  /// How many times too large gradients are inside the running or latest backward, as hooks and
-  /// retain_grad() see them: the loss scale times the weight of its samples. An fp32 scalar on the
-  /// device, which holds until the step.
+  /// How many times too large the gradients are that the calling code sees, as an fp32 scalar on
+  /// the device. In a custom function's backward it is the loss scale times the weight of the
+  /// rank's share. Hooks, retain_grad() and inputs get true gradients, so elsewhere it is 1.
   at::Tensor gradient_scale() const;
   /// The half type in use; none at O0.
   std::optional<c10::ScalarType> half_dtype() const;
@@ -247,7 +250,8 @@ class Plugin {
   HookHandle add_state(const std::string& name, StateHooks hooks);
 
   /// Steps `scheduler` after each applied update, as a late hook, and checkpoints its count. It
-  /// outlives the hook. It sees and sets the rates without any LrSchedule's factor.
+  /// outlives the hook, and a step throws UsageError if the host steps it too. It sees and sets the
+  /// rates without any LrSchedule's factor.
   HookHandle add_scheduler(torch::optim::LRScheduler& scheduler,
                            const std::string& name = "scheduler");
   /// What hooks::LrSchedule does, until the handle is removed.

@@ -57,8 +57,8 @@ struct Options {
   std::optional<c10::ScalarType> wire_dtype{};
   /// At each step, buffers take the values of the lowest rank that ran a backward.
   bool broadcast_buffers = true;
-  /// Steps between comparisons of the replicas' weights, which wait for the device. 0: only at
-  /// the first step.
+  /// Steps between comparisons of all of the replicas' weights, which wait for the device. The
+  /// others compare a sample. 0: only the first step compares.
   std::int64_t checksum_every = 100;
   /// After this many steps since attaching, parameters that have had no gradient, or only zeros,
   /// are logged. If that is all of them it throws TrainingError. 0: never.

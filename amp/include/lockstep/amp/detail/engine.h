@@ -33,6 +33,7 @@ class Engine final : public lockstep::detail::Updater {
   void discard() override;
   void prepare() override;
   bool abort_on(const at::Tensor& flag) override;
+  void overflow_on(const at::Tensor& flag) override { overflowed_ = flag; }
   Update update(Peers& peers, double factor, bool is_final, std::int64_t number) override;
   Scope hand_over() override;
   void take_result(bool overflowed) override { moments.take_result(overflowed); }
@@ -49,6 +50,7 @@ class Engine final : public lockstep::detail::Updater {
 
  private:
   kernels::Decision step_decision(double factor, bool is_final) const;
+  void measure(const std::vector<kernels::Segment>& table, const kernels::Decision& decision);
   bool has_gradient(std::size_t index) const;
   const std::vector<kernels::Segment>& gradient_table(bool only_unfused = false);
   bool is_unfused(std::size_t index) const;
@@ -58,6 +60,7 @@ class Engine final : public lockstep::detail::Updater {
   /// Kept for its memory.
   std::vector<kernels::Segment> table_;
   at::Tensor aborted_;
+  at::Tensor overflowed_;
 };
 
 }  // namespace lockstep::amp::detail

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <lockstep/amp/amp.h>
 #include <lockstep/amp/detail/config.h>
 
 namespace lockstep::amp::detail {
@@ -11,10 +10,6 @@ class LossScaler {
   LossScaler(const Config& config, const at::Tensor& status);
 
   at::Tensor scale(const at::Tensor& loss) const;
-  /// Plugin::grad().
-  std::vector<at::Tensor> grad(const std::vector<at::Tensor>& outputs,
-                               const std::vector<at::Tensor>& inputs,
-                               const GradOptions& options) const;
   /// Waits for the device.
   double value() const { return state[0].item<double>(); }
   kernels::ScalerPolicy policy() const;

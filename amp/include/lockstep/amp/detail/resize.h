@@ -11,9 +11,9 @@ struct Resize {
   Resize(const at::Tensor& parameter, const at::Tensor& keep, const at::Tensor& add,
          std::int64_t along);
 
-  /// For the weights or their like, and for moments, whose added slices are zero.
+  /// For the weights or their like, and for moments, whose added slices are `initial`.
   at::Tensor values(const at::Tensor& whole) const;
-  at::Tensor moments(const at::Tensor& whole) const;
+  at::Tensor moments(const at::Tensor& whole, double initial) const;
 
   std::int64_t dim;
   /// Indices.

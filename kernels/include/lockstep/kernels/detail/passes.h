@@ -67,5 +67,6 @@ std::size_t preferred_target();
 /// One int64 for each tensor, on their device, that depends on the bytes and their positions.
 /// Tensors are non-overlapping and dense, and of any dtype.
 at::Tensor checksums(std::span<const at::Tensor> tensors, c10::Device device);
+at::Tensor checksums_of(const std::vector<std::span<std::byte>>& buffers, c10::Device device);
 
 }  // namespace lockstep::kernels

@@ -34,8 +34,8 @@ class Auditor {
   /// Final gradients are free to edit. `after_backward`: one was counted in this micro-batch.
   Findings inspect(bool is_final, bool after_backward);
   /// Takes in gradients that the host computed itself, as with autograd::grad. Returns whether
-  /// they add to those that are not yet final.
-  bool take_assigned(bool is_final);
+  /// they add to those that are not yet final. Those are multiplied by what `weigh` gives.
+  bool take_assigned(bool is_final, const std::function<double()>& weigh);
 
   /// The first thing that was wrong. It is not thrown, so that all ranks can throw together.
   const std::string& problem() const { return problem_; }
@@ -59,6 +59,8 @@ class Auditor {
     std::int64_t version = 0;
     std::uint64_t print = 0;
     std::uint64_t weight_print = 0;
+    /// A few, for some parameters in thorough steps.
+    at::Tensor weights{};
   };
   enum class Part : std::uint8_t { gradient, weight };
 
@@ -66,9 +68,10 @@ class Auditor {
   std::vector<std::uint64_t> fingerprints(const Indices& indices, Part part) const;
   bool is_kept(std::size_t index, bool is_final) const;
   bool weights_rewritten(const Indices& indices, std::size_t out_of) const;
-  std::size_t count_optimizer_entries() const;
+  std::size_t optimizers_progress() const;
   void inspect_optimizers(const Indices& shown, bool is_final, bool after_backward);
-  void inspect_stateless_optimizers(const Indices& shown, bool is_final);
+  void record_sgd(const Indices& shown);
+  void inspect_sgd(const Indices& shown, bool is_final);
   bool inspect_identity(std::size_t index, bool is_final);
   std::size_t inspect_values(const Indices& kept, Findings& findings);
   void note_change(std::size_t index, std::int64_t change);
@@ -80,10 +83,9 @@ class Auditor {
   std::vector<Record> records_;
   /// For each parameter; empty while there is none.
   std::vector<std::int64_t> changes_;
-  std::size_t optimizer_entries_ = 0;
+  std::size_t optimizers_progress_ = 0;
   /// How often this micro-batch's host wrote the weights and then discarded the gradients.
   int rewrites_ = 0;
-  bool logged_rewrite_ = false;
   bool urgent_ = false;
   std::string problem_;
 };

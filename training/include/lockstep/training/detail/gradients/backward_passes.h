@@ -1,6 +1,7 @@
 #pragma once
 
 #include <lockstep/training/detail/gradients/gradients.h>
+#include <lockstep/training/detail/gradients/visit.h>
 
 namespace lockstep::detail {
 
@@ -31,12 +32,17 @@ class PlainListener {
   virtual ~PlainListener() = default;
   /// Also for autograd::grad, and for another plugin's backward.
   virtual void before_plain_backward() = 0;
+  /// What its gradients are to be multiplied by.
+  virtual double weigh_plain_backward() = 0;
   virtual void before_plain_gradient() = 0;
   virtual void after_plain_backward() = 0;
+  /// Another plugin's backward has reached a parameter.
+  virtual void visited() = 0;
 };
 
 /// Runs autograd, and hears through its hooks of every gradient that reaches a managed parameter.
-/// Those of our own passes and of the host's go to the Gradients, and other plugins' are discarded.
+/// Those of our own passes and of the host's go to the Gradients, and other plugins' are discarded
+/// (Note [Visits]).
 class BackwardPasses {
  public:
   struct Pass {
@@ -68,6 +74,10 @@ class BackwardPasses {
   bool in_backward() const { return in_backward_; }
   /// Gathers what a plain backward has left, and returns the slots that it wrote to or showed.
   Indices end_plain_backward();
+  /// Another plugin's latest, or null.
+  const std::shared_ptr<Visit>& visit() const { return visit_; }
+  /// Ends this plugin's to others.
+  void end_visits();
   /// While on, backward notes the first parameter whose gradient is not finite, at a cost.
   bool watching = false;
   std::string first_non_finite;
@@ -83,6 +93,9 @@ class BackwardPasses {
   bool is_in_graph(std::size_t index) const;
   /// Whether the host has an autograd hook on a managed parameter.
   bool has_host_hook(std::size_t index) const;
+  /// For any leaf: whether a plugin has hooks on it, and whether the host has used register_hook().
+  static bool is_hooked(const at::Tensor& leaf);
+  static bool has_tensor_hook(const at::Tensor& leaf);
 
  private:
   class PostHook;
@@ -95,15 +108,16 @@ class BackwardPasses {
 
   at::Tensor& grad_of(std::size_t index) const { return parameters_[index].tensor.mutable_grad(); }
   void unhook(std::size_t index);
-  bool in_foreign_backward() const;
-  void before_gradient(std::size_t index);
+  Owner* visitor() const;
+  void before_own_gradient(std::size_t index);
+  at::Tensor before_gradient(std::size_t index, const at::Tensor& gradient);
+  void discard_visitors(std::size_t index, Owner& visitor);
   void after_gradient(std::size_t index);
   void run_pass(const Pass& pass);
 
   const Parameters& parameters_;
   const Layout& layout_;
   Gradients& gradients_;
-  const Config& config_;
   /// For each parameter that has had hooks.
   std::vector<Hooked> hooked_;
   Indices reached_plainly_;
@@ -114,7 +128,9 @@ class BackwardPasses {
   bool recording_ = false;
   int last_task_ = -1;
   bool in_backward_ = false;
-  bool logged_foreign_ = false;
+  /// Of the plain backward in that task.
+  std::optional<double> plain_weight_;
+  std::shared_ptr<Visit> visit_;
 };
 
 }  // namespace lockstep::detail

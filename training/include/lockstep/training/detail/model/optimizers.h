@@ -59,8 +59,8 @@ struct FusedRule {
 /// step differently, and the kernels' arithmetic is real.
 const FusedRule* fused_rule(const torch::optim::Optimizer& optimizer);
 
-/// Whether it is SGD without momentum, whose step leaves no trace in its state.
-bool keeps_no_state(const torch::optim::Optimizer& optimizer);
+/// What a new parameter's moments start from, in a group with these options.
+double initial_moment(const torch::optim::OptimizerOptions& options);
 
 /// Whether it cannot step without a closure, and whether it may call one more than once.
 bool needs_closure(const torch::optim::Optimizer& optimizer);

@@ -3,8 +3,10 @@
 #include <lockstep/core/call_site.h>
 #include <lockstep/core/detail/participant.h>
 #include <lockstep/core/error.h>
+#include <lockstep/training/detail/step/intake.h>
 #include <lockstep/training/detail/step/workspace.h>
 
+#include <cmath>
 #include <map>
 
 namespace lockstep::detail {
@@ -17,6 +19,15 @@ struct Tally {
   /// Backward calls with and without a sample count.
   std::int64_t declared = 0;
   std::int64_t undeclared = 0;
+  /// Those micro-batches, each times the weight of its share and `kWhole`.
+  std::int64_t shares = 0;
+
+  static constexpr double kWhole = 1U << 30U;
+  /// What their gradients are divided by. The weights of a whole batch add up to a whole number.
+  double weight() const {
+    const double sum = static_cast<double>(shares) / kWhole;
+    return std::abs(sum - std::round(sum)) < 1e-5 ? std::round(sum) : sum;
+  }
 };
 
 /// How a step stands on one rank, and summed, on all. The flags then count ranks.
@@ -35,6 +46,8 @@ struct StepSummary {
   std::int64_t later_hooks = 0;
   /// A forward may have written to weights.
   std::int64_t forward_writes = 0;
+  /// Its OverflowFlag is in use.
+  std::int64_t flags = 0;
   /// A background save has failed, which all ranks are to hear when the step ends.
   std::int64_t failed_save = 0;
 };
@@ -47,6 +60,7 @@ struct Report {
   std::int64_t steps = 0;
   bool compare_weights = false;
   SharedSettings settings{};
+  SamplerReport samplers{};
 };
 
 /// What a meeting found, which is the same on all ranks, and what this one is to do about it.
@@ -109,8 +123,8 @@ class Peers {
   /// queues an abort check.
   virtual void gather_shards(const Indices& /*indices*/,
                              const std::vector<at::Tensor>& /*wholes*/) {}
-  /// Sums a tensor on the device over the shards.
-  virtual void add_shards(const at::Tensor& /*values*/) {}
+  /// Sums a tensor on the device over the ranks.
+  virtual void add_up(const at::Tensor& /*values*/) {}
   /// Makes what an optimizer's own step has computed the same on all ranks. Like machines are
   /// trusted to agree, unless they are known to `differ`.
   virtual void align(const Indices& /*results*/, bool /*differ*/) {}

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <lockstep/core/scope.h>
+#include <lockstep/training/detail/gradients/true_gradients.h>
 #include <lockstep/training/detail/model/buffer_guard.h>
 #include <lockstep/training/detail/step/updater.h>
 #include <lockstep/training/step_result.h>
@@ -62,6 +63,8 @@ class Step final : private Participant, private PlainListener {
   void end_forward();
 
   void backward(const BackwardPass& pass, const CallSite& site);
+  std::vector<at::Tensor> grad(const std::vector<at::Tensor>& outputs,
+                               const std::vector<at::Tensor>& inputs, const GradOptions& options);
   at::Tensor gradient_scale() const;
   Scope no_sync();
   bool finalize(const CallSite& site);
@@ -117,6 +120,8 @@ class Step final : private Participant, private PlainListener {
     /// They became final in other ranks' call, so this rank's host does not know of them.
     bool followed = false;
     bool loss_not_finite = false;
+    /// Those that overlap with this plugin's own backward passes. See Note [Visits].
+    std::set<std::shared_ptr<Visit>> visits{};
     /// Of the latest backward's loss.
     double weight = 1;
   };
@@ -133,8 +138,10 @@ class Step final : private Participant, private PlainListener {
   void follow(Occasion occasion, const CallSite& site) override;
   void repair_buffers(const double* overflow) override { buffers_.repair(overflow); }
   void before_plain_backward() override;
+  double weigh_plain_backward() override;
   void before_plain_gradient() override;
   void after_plain_backward() override;
+  void visited() override;
 
   /// Abandons the step if `action` throws.
   template <typename Action>
@@ -155,11 +162,13 @@ class Step final : private Participant, private PlainListener {
   void refuse_nested_step() const;
   void require_no_closure_needed() const;
   static void require_loss(const at::Tensor& loss);
-  void warn_of_scaled_hooks();
+  void require_uncontested();
   void postponing(const std::function<void()>& action);
   void refresh();
   void audit();
-  void count(std::optional<std::int64_t> samples);
+  Intake::Share take_share(bool counts_samples);
+  void note_visit();
+  void count(std::optional<std::int64_t> samples, const Intake::Share& share);
   Report report(Occasion occasion);
   Verdict meet(Occasion occasion, const CallSite& site, std::int64_t samples = 0);
   void obey(const Verdict& verdict);
@@ -167,8 +176,10 @@ class Step final : private Participant, private PlainListener {
                  const std::function<void(BackwardListener*)>& backward);
   void average(const std::function<void(BackwardListener*)>& backward);
   void keep_sums_exact();
-  void run_backward(const BackwardPass& pass, BackwardListener* listener);
+  void run_backward(const BackwardPass& pass, const Intake::Share& share,
+                    BackwardListener* listener);
   double reduce(const StepSummary& sum);
+  void share_overflows(const StepSummary& sum);
   void make_final(double factor);
   bool run_finalize(const CallSite& site);
   StepResult end_micro_batch();
@@ -200,6 +211,8 @@ class Step final : private Participant, private PlainListener {
   StepHooks& hooks_;
   HostCode host_;
   BufferGuard buffers_;
+  Intake intake_;
+  OverflowFlag overflows_;
   /// The host's writes as of the last precision scope or step. In a loop without such scopes, any
   /// later one may be a forward's.
   std::uint64_t writes_before_forward_ = 0;
@@ -213,7 +226,10 @@ class Step final : private Participant, private PlainListener {
   const Closure* closure_ = nullptr;
   at::Tensor closure_loss_;
   bool evaluating_ = false;
-  bool logged_scaled_hook_ = false;
+  bool in_grad_ = false;
+  bool has_had_backward_ = false;
+  /// Of the latest gradients that the host has computed by itself.
+  Intake::Share plain_share_;
   /// Shared with the scopes, which may outlive this.
   std::shared_ptr<int> no_sync_depth_ = std::make_shared<int>();
 };

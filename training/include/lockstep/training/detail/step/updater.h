@@ -46,6 +46,8 @@ class Updater {
   /// The next update changes nothing if this int32 on the device is not 0. Returns whether it can
   /// do that. See Note [Aborted steps].
   virtual bool abort_on(const at::Tensor& /*flag*/) { return false; }
+  /// The next finalize() or update() has overflowed unless this fp32 scalar on the device is 0.
+  virtual void overflow_on(const at::Tensor& /*flag*/) {}
   /// Attempts step `number` with the stored gradients times `factor`.
   virtual Update update(Peers& peers, double factor, bool is_final, std::int64_t number) = 0;
   /// Until the scope ends, the unfused optimizers see what they are to step: precise weights, and

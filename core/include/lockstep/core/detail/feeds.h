@@ -1,0 +1,58 @@
+#pragma once
+
+// Note [Feeds]
+//
+// The mean of the ranks' losses is the batch's only if their shares are equal, and the shares are
+// one batch only if the ranks' samplers agree. A loop need not tell its plugin about its sampler,
+// and a sampler knows no World. So each sampler that is split over ranks posts here what it has
+// dealt out, and a step looks that up.
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <string>
+#include <thread>
+
+namespace lockstep::detail {
+
+/// A weight is this rank's items over the mean of all ranks'. Moments are from feed_clock().
+struct Feed {
+  /// "key=value" words, which are the same for samplers that share out the same batches.
+  std::string order;
+  int rank = 0;
+  int ranks = 1;
+  double first_weight = 1;
+  /// An epoch's last batch has other weights, or leaves some rank without an item.
+  bool varies = false;
+  bool ends_short = false;
+
+  /// A loop is going over `epoch`. If it is `direct`, only the loader's requests are known, which
+  /// may run ahead of the loop, and have run `dry` once there was no batch left.
+  bool open = false;
+  bool direct = false;
+  bool dry = false;
+  std::int64_t epoch = 0;
+  std::int64_t requests = 0;
+  /// Of the latest batch.
+  double weight = 1;
+  std::uint64_t moved = 0;
+  std::thread::id thread{};
+  /// When this rank last got an empty share, and the share before it.
+  std::uint64_t emptied = 0;
+  std::uint64_t before_empty = 0;
+
+  /// What steps have found: it has fed one, and its loader does not run ahead.
+  bool trained = false;
+  bool keeps_pace = false;
+};
+
+/// It is listed for as long as the result lives.
+std::shared_ptr<Feed> post_feed(Feed feed);
+/// These two hold the one lock over all feeds.
+void edit_feed(Feed& feed, const std::function<void(Feed&)>& edit);
+void for_each_feed(int ranks, const std::function<void(const std::shared_ptr<Feed>&)>& visit);
+
+/// Each call gives a higher number.
+std::uint64_t feed_clock();
+
+}  // namespace lockstep::detail

@@ -1,0 +1,234 @@
+#include <ATen/CPUGeneratorImpl.h>
+#include <ATen/Context.h>
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <lockstep/core/detail/hash.h>
+#include <lockstep/core/detail/message.h>
+#include <lockstep/ddp/detail/random_streams.h>
+#include <torch/csrc/autograd/graph_task.h>
+#include <torch/library.h>
+
+#include <set>
+
+#include "random/gpu_counter.h"
+
+namespace lockstep::detail {
+namespace {
+
+/// The seed that a forward's stream reports, by which a state is known to be one.
+constexpr std::uint64_t kForwardSeed = 0x4C6F636B73746570;
+constexpr std::uint32_t kUnreadBits = 0x7FFFFFFF;
+constexpr std::uint64_t kGpuRange = std::uint64_t{1} << 44U;
+
+/// The CPU generator's mutex guards this too.
+struct Process {
+  int users = 0;
+  int rank = 0;
+  c10::Device device = c10::kCPU;
+  std::optional<std::uint64_t> own_seed{};
+  int open_scopes = 0;
+  /// The latest forward had no scope, so its recomputation has none either.
+  bool is_unscoped = false;
+
+  bool switches_from(std::uint64_t seed) const {
+    return users > 0 && seed != own_seed && seed != kForwardSeed;
+  }
+};
+
+Process& this_process() {
+  static Process process;
+  return process;
+}
+
+at::CPUGeneratorImpl& cpu_generator() {
+  return *at::detail::getDefaultCPUGenerator().get<at::CPUGeneratorImpl>();
+}
+
+struct CpuState {
+  at::mt19937 engine;
+  std::optional<float> float_normal{};
+  std::optional<double> double_normal{};
+
+  std::uint32_t forwards() const { return engine.data().state_[0] & kUnreadBits; }
+  void set_forwards(std::uint32_t count) {
+    at::mt19937_data_pod data = engine.data();
+    data.state_[0] = (data.state_[0] & ~kUnreadBits) | (count & kUnreadBits);
+    engine.set_data(data);
+  }
+  static CpuState of(at::CPUGeneratorImpl& generator) {
+    return {generator.engine(), generator.next_float_normal_sample(),
+            generator.next_double_normal_sample()};
+  }
+  void put_into(at::CPUGeneratorImpl& generator) const {
+    generator.set_engine(engine);
+    generator.set_next_float_normal_sample(float_normal);
+    generator.set_next_double_normal_sample(double_normal);
+  }
+};
+
+/// LibTorch's own seeding takes only 32 bits, so streams would repeat within 100,000 forwards.
+CpuState forward_stream(CpuState outer, int rank) {
+  at::mt19937_data_pod data = outer.engine.data();
+  std::uint64_t key =
+      Hash().add(rank).add(data.next_).add(hash_all(std::span(data.state_).first(4))).value();
+  for (std::uint32_t& word : data.state_) {
+    // SplitMix64.
+    std::uint64_t mixed = key += 0x9E3779B97F4A7C15;
+    mixed = (mixed ^ (mixed >> 30U)) * 0xBF58476D1CE4E5B9;
+    word = ((mixed ^ (mixed >> 27U)) * 0x94D049BB133111EB) >> 32U;
+  }
+  data.seed_ = kForwardSeed;
+  data.left_ = 1;
+  data.next_ = 0;
+  outer.engine.set_data(data);
+  return {outer.engine};
+}
+
+Scope switch_generators() {
+  at::CPUGeneratorImpl& generator = cpu_generator();
+  const std::scoped_lock lock(generator.mutex_);
+  const Process& process = this_process();
+  if (!process.switches_from(generator.current_seed())) return Scope(nullptr);
+
+  // A recomputation may have set a state from inside a forward, on the GPU alone.
+  std::uint64_t shift = 0;
+  change_gpu_counter(process.device, [&](std::uint64_t offset) {
+    if (offset < kGpuRange) shift = process.rank * kGpuRange;
+    return offset + shift;
+  });
+  CpuState outer = CpuState::of(generator);
+  forward_stream(outer, process.rank).put_into(generator);
+  // A seed that the host sets meanwhile stays.
+  return Scope([&generator, outer, shift, device = process.device]() mutable {
+    const std::scoped_lock at_end(generator.mutex_);
+    if (generator.current_seed() == kForwardSeed) {
+      if (generator.engine().data().next_ > 0) outer.set_forwards(outer.forwards() + 1);
+      outer.put_into(generator);
+    }
+    change_gpu_counter(
+        device, [&](std::uint64_t offset) { return offset < shift ? offset : offset - shift; });
+  });
+}
+
+bool in_backward() {
+  return torch::autograd::get_current_graph_task_id() >= 0;
+}
+
+bool is_unscoped_forward() {
+  const std::scoped_lock lock(cpu_generator().mutex_);
+  Process& process = this_process();
+  if (!in_backward()) process.is_unscoped = process.open_scopes == 0;
+  return process.is_unscoped;
+}
+
+void call_on_own_stream(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  const Scope own = is_unscoped_forward() ? switch_generators() : Scope(nullptr);
+  op.callBoxedForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd, *stack);
+}
+
+/// These are all that a loop without precision scopes shows of its forwards' noise.
+void watch_dropout() {
+  static const auto libraries = [] {
+    const std::set<std::string> others{"aten::rrelu",
+                                       "aten::rrelu_",
+                                       "aten::lstm",
+                                       "aten::gru",
+                                       "aten::rnn_tanh",
+                                       "aten::rnn_relu",
+                                       "aten::scaled_dot_product_attention"};
+    std::array both{MAKE_TORCH_LIBRARY_IMPL(aten, AutogradCPU),
+                    MAKE_TORCH_LIBRARY_IMPL(aten, AutogradCUDA)};
+    c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
+    for (const c10::OperatorName& full : dispatcher.getAllOpNames()) {
+      const std::string& name = full.name;
+      const bool drops =
+          name.starts_with("aten::") && (name.ends_with("dropout") || name.ends_with("dropout_"));
+      const auto op = drops || others.contains(name) ? dispatcher.findSchema(full) : std::nullopt;
+      if (!op || !op->hasKernelForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd))
+        continue;
+      for (torch::Library& library : both) {
+        library.impl(c10::toString(full).c_str(),
+                     torch::CppFunction::makeFromBoxedFunction<&call_on_own_stream>());
+      }
+    }
+    return both;
+  }();
+}
+
+}  // namespace
+
+Scope keep_streams_apart(const World& world) {
+  if (world.size() == 1) return Scope(nullptr);
+  compare_seeds(world);
+  watch_dropout();
+  const std::scoped_lock lock(cpu_generator().mutex_);
+  Process& process = this_process();
+  ++process.users;
+  process.rank = world.rank();
+  process.device = world.device();
+  return Scope([] {
+    const std::scoped_lock at_end(cpu_generator().mutex_);
+    --this_process().users;
+  });
+}
+
+Scope own_stream() {
+  // A recomputation has set the generators to what its forward had.
+  if (in_backward()) return Scope(nullptr);
+  auto switched = std::make_shared<Scope>(switch_generators());
+  const std::scoped_lock lock(cpu_generator().mutex_);
+  ++this_process().open_scopes;
+  this_process().is_unscoped = false;
+  return Scope([switched] {
+    const std::scoped_lock at_end(cpu_generator().mutex_);
+    --this_process().open_scopes;
+  });
+}
+
+std::optional<std::uint64_t> own_seed() {
+  const std::scoped_lock lock(cpu_generator().mutex_);
+  return this_process().own_seed;
+}
+
+void set_own_seed(std::optional<std::uint64_t> seed) {
+  const std::scoped_lock lock(cpu_generator().mutex_);
+  this_process().own_seed = seed;
+}
+
+bool compare_seeds(const World& world) {
+  using Seeds = std::pair<std::uint64_t, std::uint64_t>;
+  const Seeds own{cpu_generator().current_seed(),
+                  at::globalContext().defaultGenerator(world.device()).current_seed()};
+  std::set<std::uint64_t> of_cpus, of_devices;
+  for (const std::string& message : world.all_gather(to_message(own))) {
+    const auto [cpu, device] = from_message<Seeds>(message);
+    of_cpus.insert(cpu);
+    of_devices.insert(device);
+  }
+  const bool all_differ =
+      std::ssize(of_cpus) == world.size() && std::ssize(of_devices) == world.size();
+  set_own_seed(all_differ ? std::optional(own.first) : std::nullopt);
+  return of_cpus.size() == 1 && own.first != kForwardSeed;
+}
+
+std::optional<std::vector<std::int64_t>> stream_position() {
+  at::CPUGeneratorImpl& generator = cpu_generator();
+  const std::scoped_lock lock(generator.mutex_);
+  if (!this_process().switches_from(generator.current_seed())) return std::nullopt;
+  std::vector<std::int64_t> position{CpuState::of(generator).forwards(), 0};
+  change_gpu_counter(this_process().device, [&](std::uint64_t offset) {
+    position[1] = static_cast<std::int64_t>(offset);
+    return offset;
+  });
+  return position;
+}
+
+void set_stream_position(const std::vector<std::int64_t>& position) {
+  at::CPUGeneratorImpl& generator = cpu_generator();
+  const std::scoped_lock lock(generator.mutex_);
+  CpuState state = CpuState::of(generator);
+  state.set_forwards(static_cast<std::uint32_t>(position[0]));
+  state.put_into(generator);
+  change_gpu_counter(this_process().device, [&](std::uint64_t /*offset*/) { return position[1]; });
+}
+
+}  // namespace lockstep::detail

@@ -1,0 +1,50 @@
+#pragma once
+
+#include <lockstep/core/detail/feeds.h>
+
+#include <tuple>
+#include <vector>
+
+namespace lockstep::detail {
+
+/// What ranks compare of their samplers.
+struct SamplerReport {
+  /// Each one's order and rank, and whether it has fed a step.
+  std::vector<std::tuple<std::string, int, bool>> samplers;
+  /// Of this step's micro-batches, if a rank's loop may run out of batches before the others'.
+  std::vector<std::int64_t> epochs;
+};
+
+/// Finds the samplers whose batch a backward is of. See Note [Feeds].
+class Intake {
+ public:
+  struct Share {
+    /// What makes the mean of the ranks' losses that of the whole batch.
+    double weight = 1;
+    /// The same for the micro-batch's first batch, in which this rank may have had nothing.
+    double first_weight = 1;
+  };
+
+  explicit Intake(int ranks) : ranks_(ranks) {}
+
+  /// For a backward. If it `needs_weight`, and that cannot be known, this throws UsageError.
+  Share take(bool needs_weight);
+  /// Says that the loop runs on this thread.
+  void note_thread() { thread_ = std::this_thread::get_id(); }
+  /// At each call of step(), and when that step is over.
+  void end_micro_batch();
+  void end_step() { epochs_.clear(); }
+  SamplerReport report() const;
+
+ private:
+  bool is_current(const std::shared_ptr<Feed>& feed) const;
+
+  int ranks_;
+  std::thread::id thread_ = std::this_thread::get_id();
+  std::vector<std::weak_ptr<Feed>> current_;
+  std::uint64_t last_backward_ = 0;
+  std::uint64_t last_micro_batch_ = feed_clock();
+  std::vector<std::int64_t> epochs_;
+};
+
+}  // namespace lockstep::detail
