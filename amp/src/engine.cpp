@@ -56,6 +56,11 @@ at::Tensor Engine::cast_input(const at::Tensor& input) const {
   return half && !config_.autocast ? cast(input, *half) : input;
 }
 
+Scope Engine::in_fp32() const {
+  return Scope([mode = std::make_shared<Autocast>(parameters_.device().type(),
+                                                  c10::kFloat)]() mutable { mode.reset(); });
+}
+
 bool Engine::has_gradient(std::size_t index) const {
   return gradients_.slot(index).present() && parameters_[index].optimizer >= 0;
 }

@@ -114,9 +114,14 @@ std::vector<Run::Entry> Run::entries(bool with_unclaimed) {
       all.back().is_member = added.other != nullptr;
     });
     for (const auto& kept : run.unclaimed_) {
-      if (with_unclaimed)
-        all.push_back(added_entry(k, prefix, kept.first,
-                                  {[&kept] { return kept.second; }, {}, {}, Rescue::settled}));
+      const auto save = [&kept] {
+        if (kept.second.parts.empty()) return kept.second.own;
+        throw CheckpointError("the loaded state '" + kept.first +
+                              "' is of another number of ranks, and a save would lose parts of it; "
+                              "call add_state() with that name first");
+      };
+      const Rescue rescue = kept.second.is_by_rank ? Rescue::impossible : Rescue::settled;
+      if (with_unclaimed) all.push_back(added_entry(k, prefix, kept.first, {save, {}, {}, rescue}));
     }
   }
   // Last, since a load hook may draw from them.

@@ -29,7 +29,8 @@ void sever(const at::Tensor& result, std::string message, bool may_be_loss) {
 }
 
 void admit_as_loss(const at::Tensor& loss) {
-  auto* node = dynamic_cast<torch::autograd::CppNode<Severed>*>(loss.grad_fn().get());
+  const at::Tensor whole = loss.is_view() ? at::Tensor(loss._base()) : loss;
+  auto* node = dynamic_cast<torch::autograd::CppNode<Severed>*>(whole.grad_fn().get());
   if (node != nullptr && node->ctx_.saved_data.count("may_be_loss") > 0)
     node->ctx_.saved_data["is_loss"] = true;
 }

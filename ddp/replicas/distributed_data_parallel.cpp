@@ -49,7 +49,7 @@ DistributedDataParallel::~DistributedDataParallel() = default;
 void DistributedDataParallel::initialize(const std::function<void()>& work, const CallSite& site) {
   impl_->step.meet_between_steps("initialize()", site);
   impl_->replicas->initialize(work, site);
-  impl_->step.accept_buffers();
+  impl_->step.end_initialization();
 }
 
 void DistributedDataParallel::backward(const at::Tensor& loss, const BackwardOptions& options,

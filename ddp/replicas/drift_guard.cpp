@@ -38,7 +38,7 @@ Vote vote_on_memory(const Parameters& parameters) {
 
 /// One of so many parts of a dense tensor's bytes, or all of a small one's.
 std::span<std::byte> window_of(const at::Tensor& tensor, std::int64_t turn, std::size_t parts) {
-  constexpr std::size_t kGrain = 1024;
+  constexpr std::size_t kGrain = std::size_t{64} << 10U;
   const std::size_t bytes = tensor.nbytes();
   const std::size_t width = (bytes / parts / kGrain + 1) * kGrain;
   const std::size_t first = bytes <= width ? 0 : turn % ((bytes + width - 1) / width) * width;
@@ -56,7 +56,7 @@ Vote vote_on(const at::Tensor& sums) {
 }  // namespace
 
 Vote DriftGuard::sample(std::int64_t steps, bool lags, bool with_masters) {
-  constexpr std::size_t kParts = 64;
+  constexpr std::size_t kParts = 16;
   if (lags && std::exchange(queued_at_, steps) == steps) return earlier_;
   const std::size_t parts = std::exchange(is_wide_, false) ? 1 : kParts;
   std::vector<std::span<std::byte>> windows;

@@ -51,8 +51,9 @@ std::string no_gradient(const char* call, const CallSite& site) {
 /// Its graph still leads to this rank's values, as if nothing had changed them.
 void sever_overwritten(const World& world, const at::Tensor& tensor, const char* call,
                        const CallSite& site) {
-  if (world.size() > 1 && records_gradient(tensor) && !tensor.is_leaf() && !tensor.is_view())
-    detail::sever(tensor, no_gradient(call, site), /*may_be_loss=*/true);
+  const at::Tensor whole = tensor.is_view() ? at::Tensor(tensor._base()) : tensor;
+  if (world.size() > 1 && records_gradient(tensor) && !whole.is_leaf())
+    detail::sever(whole, no_gradient(call, site), /*may_be_loss=*/true);
 }
 
 /// A type that both back ends can reduce, and in which a half sum does not overflow on the way.
@@ -111,7 +112,9 @@ void World::all_reduce(const at::Tensor& tensor, ReduceOp op, const CallSite& si
   if (op == ReduceOp::mean) work.div_(size());
   target.copy_(work);
   channel_->abort_check.queue();
-  sever_overwritten(*this, tensor, "all_reduce()", site);
+  // The mean of the ranks' gradients is that of their mean loss.
+  if (op != ReduceOp::mean || tensor.numel() != 1)
+    sever_overwritten(*this, tensor, "all_reduce()", site);
 }
 
 void World::broadcast(const at::Tensor& tensor, int root, const CallSite& site) const {

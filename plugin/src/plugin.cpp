@@ -81,7 +81,7 @@ void Plugin::initialize(const std::function<void()>& work, const CallSite& site)
         world(), [&] { return impl().engine.weights.initializing(*impl().replicas); });
     impl().replicas->initialize([&] { forward(work); }, site);
   }
-  impl().step.accept_buffers();
+  impl().step.end_initialization();
 }
 
 void Plugin::backward(const at::Tensor& loss, const BackwardOptions& options,
@@ -242,6 +242,7 @@ Scope Plugin::fp32_weights(const CallSite& site) {
   const auto lend = [&] {
     impl().before_reading(site);
     impl().work.refresh();
+    impl().follow_groups(false);
     return impl().engine.weights.lend_copies(*impl().replicas);
   };
   return detail::together(world(), lend, impl().shards_masters());
@@ -256,6 +257,7 @@ void Plugin::detach(const CallSite& site) {
   detail::together(self.world, [&] {
     self.saver.wait(site);
     self.rescuer.forget();
+    self.follow_groups(false);
     self.replicas->compare("detach()", self.steps(), site);
     self.step.abandon();
     self.engine.detach(*self.replicas);

@@ -26,6 +26,7 @@ struct DistributedSampler::Impl {
                               .rank = options.rank,
                               .ranks = options.world_size,
                               .first_weight = weight_of(0),
+                              .is_uneven = first % ranks != 0,
                               .varies = last != first && !is_even,
                               .ends_short = last < ranks});
   }
@@ -50,6 +51,7 @@ struct DistributedSampler::Impl {
       now.dry = !batch;
       if (!batch) return;
       now.open = now.open || !now.direct;
+      now.unclaimed += c10::GradMode::is_enabled() ? 1 : 0;
       now.weight = weight_of(*batch);
       if (now.weight == 0) std::tie(now.before_empty, now.emptied) = std::pair(before, now.moved);
     });
@@ -232,7 +234,7 @@ std::optional<std::vector<size_t>> DistributedSampler::next(size_t loader_batch_
   // Batches never grow within an epoch, so a rank that has nothing now has nothing later.
   const bool has_more = self.next_to_load && *self.next_to_load < batch_count(options) &&
                         self.weight_of(*self.next_to_load) > 0;
-  if (self.loop == Impl::Loop::None) self.post(has_more ? self.next_to_load : std::nullopt);
+  if (self.uncounted) self.post(has_more ? self.next_to_load : std::nullopt);
   if (!has_more) return std::nullopt;
   const std::vector<size_t> all = self.plan_for(self.loading_epoch).batch((*self.next_to_load)++);
   std::vector<size_t> own;
@@ -280,7 +282,10 @@ std::optional<Share> DistributedSampler::upcoming() {
   if (self.loop != Impl::Loop::Running) return std::nullopt;
   if (self.position.batch == Position::kEnd) self.position = {self.position.epoch + 1, 0};
   self.unclosed = false;
-  if (self.position.epoch != self.loading_epoch) return std::nullopt;
+  if (self.position.epoch != self.loading_epoch) {
+    self.post(std::nullopt);
+    return std::nullopt;
+  }
   const int64_t length = batch_length(self.options, self.position.batch);
   const int64_t unrepeated = std::clamp<int64_t>(
       self.options.dataset_size - self.position.batch * self.options.global_batch_size, 0, length);

@@ -49,6 +49,29 @@ RANKS_TEST(AddedState, EachRankGetsItsOwnBack, .sizes = {3}) {
   fs::current_path("/");
 }
 
+RANKS_TEST(AddedState, PartsThatAreClaimedLaterAreNotLost, .sizes = {2}) {
+  Learner run(rank.world());
+  StateDict replay = replay_of(rank.number);
+  run.plugin.add_state("replay", keeping(replay));
+  const fs::path saved = run.plugin.save(rank.folder / "run"),
+                 own = rank.folder / c10::str(rank.number);
+
+  Learner single(alone());
+  single.plugin.load(saved);
+  EXPECT_THAT(thrown<CheckpointError>([&] { single.plugin.save(own); }),
+              mentions("'replay'", "add_state()"));
+  StateHooks hooks = keeping(replay);
+  hooks.load_parts = [](const auto&) { throw UsageError("no room"); };
+  EXPECT_THROW(single.plugin.add_state("replay", hooks), UsageError);
+  EXPECT_THAT(thrown<UsageError>([&] { single.train_to(1); }), mentions("failed halfway"));
+
+  single.plugin.load(saved);
+  hooks.load_parts = [&](const std::vector<StateDict>& parts) { replay = parts.at(1); };
+  single.plugin.add_state("replay", hooks);
+  expect_equal(replay, replay_of(1));
+  single.plugin.save(own);
+}
+
 RANKS_TEST(AddedState, AnotherNumberOfRanksGetsAllParts, .sizes = {3}) {
   Learner run(rank.world());
   StateDict replay = replay_of(rank.number);

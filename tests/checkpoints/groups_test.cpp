@@ -67,6 +67,44 @@ RANKS_TEST(Groups, AProgramThatAddsThemInMidRunResumesUnchanged, .sizes = {2}) {
   expect_resumed_unchanged<Unfused<Adam>>(rank, {.opt_level = OptLevel::O2});
 }
 
+RANKS_TEST(Groups, ATensorThatIsMadeLaterHasItsValuesAndItsAverageWhereverTheyAreRead,
+           .sizes = {2}) {
+  // Each further stage goes further before it reads: it makes the tensors, and adds their group.
+  const auto run_to = [&](const fs::path& root, int last, int stage) {
+    Net net(1);
+    Adam adam(net.parameters(), AdamOptions(0.01));
+    Plugin plugin(rank.world(), net, adam);
+    const hooks::LrSchedule schedule(plugin, [](std::int64_t n) { return 1.0 / (1 + n); });
+    hooks::WeightAverage average(plugin, 0.5);
+    plugin.resume(root);
+    at::Tensor gain;
+    const auto grow = [&] {
+      if (stage > 0) gain = net.register_parameter("gain", at::ones({kWidth}, test_device()));
+      if (stage > 0) net.register_buffer("count", at::zeros({1}, test_device()));
+      if (stage > 1)
+        adam.add_param_group(group_of({gain}, adam.param_groups()[0].options().get_lr()));
+    };
+    if (plugin.steps() == last) grow();
+    while (plugin.steps() < last) {
+      plugin.synchronize();
+      if (plugin.steps() >= 1 && !gain.defined()) grow();
+      const at::Tensor x = batch(rank.number, static_cast<int>(plugin.steps()));
+      plugin.backward(plugin.forward([&] { return net.loss(gain.defined() ? x * gain : x); }));
+      plugin.step();
+    }
+    const at::Tensor weights = weights_of(plugin);
+    plugin.save(root);
+    return std::pair(weights, average.weights());
+  };
+  const auto [whole, whole_average] = run_to(rank.folder / "whole", 6, 2);
+  const at::Tensor halfway = run_to(rank.folder / "parts", 3, 2).first;
+  for (const int stage : {0, 1, 2})
+    EXPECT_TRUE(run_to(rank.folder / "parts", 3, stage).first.equal(halfway)) << stage;
+  const auto [resumed, resumed_average] = run_to(rank.folder / "parts", 6, 2);
+  EXPECT_TRUE(resumed.equal(whole));
+  EXPECT_TRUE(resumed_average.tensors.at("gain").equal(whole_average.tensors.at("gain")));
+}
+
 RANKS_TEST(Groups, OneThatIsNotAddedAgainStopsTheStep, .sizes = {2}) {
   unfreeze<Adam>(rank, rank.folder, 3, {}, Rates::by_hand);
   Net net(2);

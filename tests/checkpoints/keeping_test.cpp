@@ -75,6 +75,28 @@ RANKS_TEST(Keeping, RuinedWeightsAreNotSaved, .sizes = {2}) {
   }
 }
 
+RANKS_TEST(Keeping, NeitherFreezingNorAMaskNorAnotherTensorsLoadExcusesRuin, .sizes = {1}) {
+  Net net;
+  net.biases[0].data()[0].fill_(-INFINITY);
+  torch::optim::Adam adam(net.parameters());
+  Plugin plugin(rank.world(), net, adam);
+  const fs::path sound = plugin.save(rank.folder);
+  net.biases[0].requires_grad_(false).fill_(NAN);
+  plugin.load_weights(sound, {.skip = {"b0"}});
+  EXPECT_THAT(thrown<CheckpointError>([&] { plugin.save(rank.folder); }), mentions("b0"));
+}
+
+RANKS_TEST(Keeping, ASaveNeitherHidesInACheckpointNorReplacesABetterOne, .sizes = {1}) {
+  Learner run(rank.world());
+  const fs::path best = run.plugin.save(rank.folder, {.metric = 1});
+  EXPECT_THAT(thrown<CheckpointError>([&] { run.plugin.save(best); }),
+              mentions("itself a checkpoint"));
+  const at::Tensor before = run.net.weights[0].detach().cpu().clone();
+  run.net.weights[0].detach().round_();
+  run.plugin.save(rank.folder);
+  EXPECT_TRUE(read_saved_weights(best.string() + ".kept-1").tensors.at("w0").equal(before));
+}
+
 RANKS_TEST(Keeping, WeightsThatNeverWereFiniteAreSaved, .sizes = {1}) {
   Net net;
   net.register_parameter("unset", at::full({3}, NAN, test_device()));

@@ -57,6 +57,28 @@ std::string bytes_in(const fs::path& file) {
   return c10::str(std::ifstream(file).rdbuf());
 }
 
+// It is of the first three of these steps, on 2 sharded ranks at O2. Each rank added its number.
+RANKS_TEST(Parts, AStoredOneLoadsWholeAndTrainsOn, .sizes = {1, 2, 3}) {
+  const at::Tensor slope = at::arange(200, test_device()) % 7 - 3;
+  const at::Tensor stock = at::ones({200}, test_device()).requires_grad_();
+  const at::Tensor own = at::zeros_like(stock).requires_grad_();
+  torch::optim::Adam plain({stock}, 0.01), adam({own}, 1.0);
+  Plugin plugin(rank.world(), {{"w", own}}, {adam}, o2(rank.size > 1));
+  const fs::path stored = fs::path(STORED_CHECKPOINT).replace_filename("version-3");
+  plugin.load(stored);
+  for (int step = 0; step < 5; ++step) {
+    plain.zero_grad();
+    (stock * slope * (step + 1)).sum().backward();
+    plain.step();
+    if (step < plugin.steps()) continue;
+    plugin.backward((own * slope * (step + 1)).sum());
+    plugin.step();
+  }
+  EXPECT_LE(relative_error(weights_of(plugin) - 1, joined({stock}) - 1), 1e-5);
+  for (const int saved : {0, 1})
+    EXPECT_EQ(read_saved_state(stored, "rank", saved).tensors.at("number").item<int>(), saved);
+}
+
 RANKS_TEST(Parts, HoldWhatOneFileWouldAndLoadOnAnyRanks, .sizes = {2}) {
   for (const bool compact : {false, true}) {
     const fs::path root = rank.folder / c10::str(compact);

@@ -1,5 +1,6 @@
 // No gradient is dropped, doubled or overwritten.
 
+#include <torch/nn/utils/clip_grad.h>
 #include <torch/optim/adagrad.h>
 #include <torch/optim/schedulers/step_lr.h>
 
@@ -23,7 +24,7 @@ RANKS_TEST(LostGradients, ALossOnACollectiveWithoutGradientsIsRefused) {
   own = features().sum();
   world.all_reduce(own);
   expect_refused(own.square(), "all_reduce()");
-  own = features() * 1;
+  own = (features() * 1).t();
   world.broadcast(own);
   expect_refused(own.sum(), "broadcast()");
 
@@ -69,6 +70,22 @@ RANKS_TEST(LostGradients, AnotherPluginsGradientIsWasteOrIsRefused, .sizes = {1,
       EXPECT_TRUE(joined(trunk.net.parameters()).equal(trunk.start));
     }
   }
+}
+
+RANKS_TEST(LostGradients, AGeneratorMayClipAllAndLeaveItsStepOut, .sizes = {2}) {
+  Twins critic(1), generator(2);
+  Plugin first(rank.world(), critic.net, critic.sgd),
+      second(rank.world(), generator.net, generator.sgd);
+  for (int step = 0; step < 3; ++step) {
+    first.backward(critic.net.loss(batch(rank.number, step)));
+    first.step();
+    second.backward(critic.net.loss(generator.net.layer(0, batch(rank.number, step))));
+    second.finalize_gradients();
+    torch::nn::utils::clip_grad_norm_(critic.net.parameters(), 1);
+    generator.sgd.zero_grad();
+    critic.step_stock(critic.stock.loss(whole_batch(rank.size, step)));
+  }
+  EXPECT_LE(critic.error(), 1e-4);
 }
 
 RANKS_TEST(LostGradients, ALeftoverStepIsRefusedWhateverTheOptimizer, .sizes = {2}) {

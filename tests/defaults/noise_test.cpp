@@ -76,20 +76,35 @@ RANKS_TEST(Noise, AnEarlierSeedOrStateGivesTheSameNoiseAgain, .sizes = {2}) {
   EXPECT_TRUE(plugin.forward(noise).equal(second));
   torch::manual_seed(42);
   EXPECT_TRUE(plugin.forward(noise).equal(first));
+}
 
-  // As activation checkpointing does.
-  at::Tensor inner, original, again;
-  plugin.backward(plugin.forward([&] {
-    mask();
-    inner = generator.get_state();
-    original = mask();
-    return run.net.loss(during_backward(run.net.layer(0, first), [&] {
-      generator.set_state(inner);
-      again = plugin.forward(mask);
-    }));
-  }));
-  EXPECT_TRUE(again.equal(original));
-  torch::manual_seed(0);
+RANKS_TEST(Noise, ARecomputationDrawsWhatItsForwardDid, .sizes = {2}) {
+  torch::manual_seed(42);
+  Twins run;
+  Plugin plugin(rank.world(), run.net, run.sgd);
+  at::Generator generator = at::globalContext().defaultGenerator(test_device());
+  // The bits: the whole forward has a scope; the piece has one; the piece is replayed by a seed.
+  for (int way = 0; way < 8; ++way) {
+    const auto in_scope = [&](int bit, const auto& work) {
+      return (way & bit) != 0 ? plugin.forward(work) : work();
+    };
+    at::Tensor state, original, again;
+    const at::Tensor loss = in_scope(1, [&] {
+      mask();
+      if ((way & 4) != 0) torch::manual_seed(way);
+      state = generator.get_state();
+      original = in_scope(2, mask);
+      return run.net.loss(during_backward(run.net.layer(0, batch(0, 0)), [&] {
+        (way & 4) != 0 ? torch::manual_seed(way) : generator.set_state(state);
+        again = in_scope(2, mask);
+      }));
+    });
+    plugin.forward(mask);
+    plugin.backward(loss);
+    EXPECT_TRUE(again.equal(original)) << way;
+    plugin.step();
+    torch::manual_seed(100 + way);
+  }
 }
 
 RANKS_TEST(Noise, AResumeIsExactAndNoRankRepeatsItsNoise, .sizes = {3}) {
@@ -137,7 +152,7 @@ RANKS_TEST(Noise, WhatIsRandomOnOneRankIsFoundAtOnce) {
   const std::map<std::string, std::function<void(Plugin&, const at::Tensor&)>> ways{
       {"weights", [](Plugin&, const at::Tensor& w) { w.detach().add_(at::rand_like(w), 1e-4); }},
       {"data()", [](Plugin&, const at::Tensor& w) { w.data().add_(at::rand_like(w), 1e-4); }},
-      {"one element", [](Plugin&, const at::Tensor& w) { w.detach()[150][7].uniform_(); }},
+      {"one element", [](Plugin&, const at::Tensor& w) { w.detach()[350][7].uniform_(); }},
       {"gradients", [](Plugin& plugin, const at::Tensor& w) {
          plugin.finalize_gradients();
          w.grad().data().add_(at::rand_like(w.grad()), 1e-4);
@@ -145,7 +160,7 @@ RANKS_TEST(Noise, WhatIsRandomOnOneRankIsFoundAtOnce) {
   for (const OptLevel level : {OptLevel::O0, OptLevel::O2}) {
     for (const auto& [name, disturb] : ways) {
       torch::manual_seed(rank.number);
-      const at::Tensor table = seeded({200, 200}, 1).requires_grad_();
+      const at::Tensor table = seeded({400, 200}, 1).requires_grad_();
       torch::optim::SGD sgd({table}, 0.1);
       Plugin plugin(rank.world(), {{"table", table}}, {sgd}, {.opt_level = level});
       const std::string message = thrown<DivergenceError>([&, &act = disturb] {

@@ -135,6 +135,51 @@ RANKS_TEST(Samples, ALoaderThatIsIteratedDirectlyIsRightOrRefused, .sizes = {2})
   EXPECT_LE(slipping.error_after(1), 1e-4);
 }
 
+RANKS_TEST(Samples, OtherWaysToFetchAreRightOrRefused, .sizes = {2}) {
+  const auto step_on = [](Epochs& run, Plugin& plugin, const std::vector<std::int64_t>& items) {
+    if (!items.empty()) plugin.backward(run.net.loss(rows(items)));
+    plugin.step();
+  };
+  for (const std::int64_t size : {9, 11}) {
+    for (const int at_once : {1, 2, 100}) {
+      Epochs run(rank, size, 4), held_out(rank, 7, 3);
+      const auto first_of_others = *held_out.loader->begin();
+      Plugin plugin(rank.world(), run.net, run.sgd);
+      const auto train = [&] {
+        while (run.sampler.epoch() < 2) {
+          std::vector<std::vector<std::int64_t>> fetched;
+          for (auto& batch : run.sampler.batches(*run.loader)) {
+            fetched.push_back(batch.data.value_or(std::vector<std::int64_t>()));
+            if (std::ssize(fetched) == at_once) break;
+          }
+          for (const auto& items : fetched) step_on(run, plugin, items);
+        }
+      };
+      if (at_once > 1) {
+        EXPECT_THAT(thrown<UsageError>(train), mentions("fetched ahead", "{.samples = n}"));
+        continue;
+      }
+      train();
+      EXPECT_LE(run.error_after(6), 1e-4);
+    }
+  }
+}
+
+RANKS_TEST(Samples, ALoopThatCountsKeepsItsOtherLossesUnweighted, .sizes = {2}) {
+  Epochs critic(rank, 9, 8);
+  Twins generator;
+  Plugin first(rank.world(), critic.net, critic.sgd),
+      second(rank.world(), generator.net, generator.sgd);
+  for (auto& share : critic.sampler.batches(*critic.loader)) {
+    if (share.data) first.backward(critic.net.loss(rows(*share.data)), {.samples = share.samples});
+    first.step();
+    second.backward(generator.net.loss(batch(rank.number, 0)));
+    second.step();
+    generator.step_stock(generator.stock.loss(whole_batch(rank.size, 0)));
+  }
+  EXPECT_LE(generator.error(), 1e-4);
+}
+
 RANKS_TEST(Samples, SamplersAreComparedWithoutBeingAdded) {
   const auto refusal = [&](Epochs&& run) {
     Plugin plugin(rank.world(), run.net, run.sgd);

@@ -77,6 +77,24 @@ RANKS_TEST(TrueGradients, AHookThatClampsMeansWhatItDoesInFp32, .sizes = {1, 2})
   }
 }
 
+RANKS_TEST(TrueGradients, AHookMayWriteThroughDataAndUseHalfActivations, .sizes = {1}) {
+  Twins run;
+  Plugin plugin(rank.world(), run.net, run.sgd, in_fp16());
+  run.net.biases[0].register_hook([](const at::Tensor& grad) { grad.data().zero_(); });
+  at::Tensor product;
+  plugin.backward(plugin.forward([&] {
+    const at::Tensor hidden = run.net.layer(0, batch(0, 0));
+    const at::Tensor next = at::linear(hidden, run.net.weights[1]);
+    next.register_hook([&, input = hidden.detach()](const at::Tensor& grad) {
+      product = grad.t().mm(input) / plugin.gradient_scale();
+    });
+    return run.net.loss({2}, next);
+  }));
+  plugin.finalize_gradients();
+  EXPECT_FALSE(run.net.biases[0].grad().any().item<bool>());
+  EXPECT_LE(relative_error(product, run.net.weights[1].grad()), 1e-3);
+}
+
 RANKS_TEST(TrueGradients, AnOverflowInWhatOneRanksHostGetsSkipsTheStep) {
   for (const bool through_grad : {true, false}) {
     Twins run;

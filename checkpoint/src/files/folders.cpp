@@ -102,7 +102,8 @@ bool is_checkpoint_file(const std::string& name) {
 
 bool is_in_checkpoint(const fs::path& path) {
   const fs::path real = fs::weakly_canonical(fs::absolute(path));
-  return is_checkpoint_file(real.filename()) && intact_manifest(real.parent_path());
+  return is_checkpoint_file(real.filename()) && fs::exists(real.parent_path() / kManifestFile) &&
+         detail::is_checkpoint(real.parent_path());
 }
 
 }  // namespace lockstep::storage

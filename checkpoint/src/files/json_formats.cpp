@@ -127,6 +127,8 @@ std::string format_header(const Header& header) {
   if (!header.values.empty()) root[kMetadataKey] = from_values(header.values);
   for (const TensorEntry& entry : header.tensors) {
     if (entry.name == kMetadataKey) throw Fault("the format reserves the name '__metadata__'");
+    if (root.contains(entry.name))
+      throw Fault("two tensors have the name " + in_quotes(entry.name));
     require_utf8(entry.name, "the name " + in_quotes(entry.name));
     require_few_dimensions(entry);
     root[entry.name] = {

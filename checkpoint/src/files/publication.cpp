@@ -177,6 +177,11 @@ fs::path Draft::publish(const Snapshot& snapshot, const Retention& retention,
     if (name_is_taken(target_)) fs::rename(target_, replaced);
     fs::rename(folder_, target_);
     sync_path(root);
+    // Other weights with a score of their own may be the best, unless these are better.
+    if (before && before->metric && manifest.metric.value_or(INFINITY) > *before->metric &&
+        before->files.at(kModelFile).checksum != manifest.files.at(kModelFile).checksum &&
+        name_is_taken(replaced))
+      move_aside(replaced, target_);
     if (name_is_taken(replaced)) settle_replacement(replaced);
     line.insert(line.begin(), {step_, target_, manifest, true});
   });

@@ -52,9 +52,15 @@ std::vector<StateDict> fetch_states(Run& run, SharedFiles& files) {
   const bool has_parts =
       saved_ranks != run.world.size() &&
       std::ranges::any_of(all.values, [](const auto& one) { return one.second == Run::kByRank; });
-  std::vector<std::string> shared_out;
+  // What nothing has claimed may yet get a load_parts hook.
+  std::set<std::string> shared_out;
+  for (const auto& [marker, value] : all.values) {
+    const std::size_t cut = marker.rfind("states/");
+    if (has_parts && value == Run::kByRank && cut != std::string::npos)
+      shared_out.insert(std::string(marker).replace(cut, 6, "state") + '/');
+  }
   for (const Run::Entry& entry : run.entries(false)) {
-    if (has_parts && entry.hooks.load_parts) shared_out.push_back(entry.prefix);
+    if (!entry.hooks.load_parts) shared_out.erase(entry.prefix);
   }
   const auto states = [&] {
     std::vector<StateDict> list{as_saved_by(all, run.world.rank())};

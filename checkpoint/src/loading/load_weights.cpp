@@ -138,7 +138,7 @@ LoadReport load_weights(Run& run, Saver& saver, const std::filesystem::path& pat
     run.begin_load();
     reinstate_as_stored(run.work.parameters, state);
     run.training.load_weights(selection->chosen, files);
-    run.training.accept_weights();
+    run.training.accept_weights(&selection->chosen);
     run.step.accept_buffers();
   });
   if (problem)

@@ -6,6 +6,17 @@
 #include <lockstep/ddp/detail/world_access.h>
 
 namespace lockstep::detail {
+namespace {
+
+std::vector<StateDict> each_with_prefix(const std::vector<StateDict>& parts,
+                                        const std::string& prefix) {
+  std::vector<StateDict> own;
+  own.reserve(parts.size());
+  for (const StateDict& part : parts) own.push_back(with_prefix(part, prefix));
+  return own;
+}
+
+}  // namespace
 
 StateDict Run::check(StateDict state, HostCode& host) {
   const std::vector<Member> members = family();
@@ -65,34 +76,46 @@ void Run::load_entries(const StateDict& state, const std::vector<StateDict>& par
     auto names = with_prefix(state, member.prefix + "states/").values;
     member.run->added_.for_each([&](const Added& added) { names.erase(added.name); });
     for (const auto& [name, marker] : names) {
-      unclaimed[name] = with_prefix(state, member.prefix + "state/" + name + "/");
+      const std::string prefix = member.prefix + "state/" + name + "/";
+      Unclaimed& kept = unclaimed[name] = {with_prefix(state, prefix)};
+      // It may be a whole plugin's.
+      kept.is_by_rank =
+          marker == kByRank || std::ranges::any_of(kept.own.values, [](const auto& value) {
+            return value.second == kByRank;
+          });
+      if (kept.is_by_rank) kept.parts = each_with_prefix(parts, prefix);
       if (world.is_main())
         log(world, "the checkpoint's state '" + name +
                        "' is kept, and will be loaded when it is added to the plugin");
     }
   }
   for (const Entry& entry : entries(false)) {
-    const bool is_in_parts =
-        !parts.empty() && !entry.marker.empty() && state.values.at(entry.marker) == kByRank;
-    if (is_in_parts && entry.hooks.load_parts) {
-      std::vector<StateDict> own;
-      own.reserve(parts.size());
-      for (const StateDict& part : parts) own.push_back(with_prefix(part, entry.prefix));
-      host.run([&] { entry.hooks.load_parts(own); });
-      continue;
-    }
-    if (is_in_parts && entry.hooks.rescue == Rescue::impossible && world.is_main()) {
-      log(world,
-          c10::str("the state '", entry.name, "' differed between the ", parts.size(),
-                   " ranks that saved it. Each rank has that of its number, or else rank 0's; to "
-                   "share it out anew, give it a load_parts hook"));
-    }
-    host.run([&] { entry.hooks.load(with_prefix(state, entry.prefix)); });
+    const bool is_by_rank = !entry.marker.empty() && state.values.at(entry.marker) == kByRank;
+    host.run([&] {
+      load_entry(entry, with_prefix(state, entry.prefix),
+                 is_by_rank ? each_with_prefix(parts, entry.prefix) : std::vector<StateDict>());
+    });
   }
-  for (const Member& member : family()) member.run->front.after_load();
+  for (const Member& member : family()) {
+    member.run->front.after_load();
+    member.run->training.end_load();
+  }
 }
 
-void Run::load_unclaimed(const Added& added, const StateDict& state) {
+void Run::load_entry(const Entry& entry, const StateDict& own,
+                     const std::vector<StateDict>& parts) const {
+  if (!parts.empty() && entry.hooks.load_parts) return entry.hooks.load_parts(parts);
+  if (!parts.empty() && entry.hooks.rescue == Rescue::impossible && world.is_main()) {
+    log(world,
+        c10::str("the state '", entry.name, "' differed between the ", parts.size(),
+                 " ranks that saved it. Each rank has that of its number, or else rank 0's; to "
+                 "share it out anew, give it a load_parts hook"));
+  }
+  entry.hooks.load(own);
+}
+
+void Run::load_unclaimed(const Added& added, const Unclaimed& kept) {
+  const StateDict& state = kept.own;
   HostCode host;
   StateDict checked;
   host.run([&] {
@@ -104,12 +127,17 @@ void Run::load_unclaimed(const Added& added, const StateDict& state) {
                           "' does not fit: " + message_of(host.failure()) +
                           ". To start afresh, add it under another name");
   }
-  if (added.other == nullptr) return added.hooks.load(state);
-  Source in_memory;
-  added.other->load_training(checked, in_memory);
-  added.other->load_entries(checked, {}, host);
-  host.rethrow();
-  for (const Member& member : added.other->family()) member.run->half_loaded = false;
+  const bool was_half_loaded = std::exchange(half_loaded, true);
+  if (added.other == nullptr) {
+    load_entry({0, "", added.hooks, added.name}, state, kept.parts);
+  } else {
+    Source in_memory;
+    added.other->load_training(checked, in_memory);
+    added.other->load_entries(checked, kept.parts, host);
+    host.rethrow();
+    for (const Member& member : added.other->family()) member.run->half_loaded = false;
+  }
+  half_loaded = was_half_loaded;
 }
 
 }  // namespace lockstep::detail

@@ -20,7 +20,7 @@ void require_rescuable(const Run::Entry& entry) {
 void Rescuer::enable(const std::filesystem::path& root, const CallSite& site) {
   const World& world = run_.world;
   require(!root.empty(), "the checkpoint folder's name is empty");
-  std::ranges::for_each(run_.entries(), require_rescuable);
+  std::ranges::for_each(run_.entries(false), require_rescuable);
   root_ = std::filesystem::absolute(root);
   run_.take_mark(site);
   saver_.wait(site);

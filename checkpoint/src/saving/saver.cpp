@@ -91,6 +91,11 @@ Claim& Saver::claim(const Path& root, bool for_rescues) {
   constexpr std::size_t kMostClaims = 8;
   const Path real = naming_file(
       "write", root, [&] { return (fs::weakly_canonical(fs::absolute(root)) / "").parent_path(); });
+  if (is_checkpoint(real)) {
+    throw CheckpointError(root.string() +
+                          " is itself a checkpoint, so resume() would not look into it; save in "
+                          "the folder that holds it");
+  }
   const auto known = std::ranges::find(claims_, real, &Claim::root);
   known != claims_.end() ? claims_.splice(claims_.begin(), claims_, known)
                          : void(claims_.emplace_front(real, run_.mark()));

@@ -18,15 +18,12 @@ History stored_history(const StateDict& state, const NamedTensor& entry) {
   return found->second == "replaced" ? History::replaced : History::resized;
 }
 
-std::string module_of(const std::string& name) {
-  return name.substr(0, name.rfind('.') + 1);
-}
-
-/// The stored weights that the host is yet to make: those of waiting groups, and their modules'
-/// others.
+/// The stored weights that the host is yet to make: any that it lacks, if it lacks a member of a
+/// waiting group.
 std::set<std::string> yet_to_be_made(const Roster& roster, const Parameters& all,
                                      const StateDict& weights) {
-  std::set<std::string> known, modules, names;
+  std::set<std::string> known, names;
+  bool lacks_member = false;
   for (const auto* list : {&all.parameters(), &all.buffers()}) {
     for (const NamedTensor& entry : *list) {
       known.insert(entry.name);
@@ -37,14 +34,12 @@ std::set<std::string> yet_to_be_made(const Roster& roster, const Parameters& all
     const std::span groups(roster.optimizers[o].groups);
     for (const Roster::Group& group :
          groups.subspan(all.optimizers()[o].get().param_groups().size())) {
-      for (const std::string& name : group.members) {
-        if (!known.contains(name)) modules.insert(module_of(name).empty() ? name : module_of(name));
-      }
+      for (const std::string& name : group.members)
+        lacks_member = lacks_member || !known.contains(name);
     }
   }
   for (const auto& [name, tensor] : weights.tensors) {
-    if (!known.contains(name) && (modules.contains(name) || modules.contains(module_of(name))))
-      names.insert(name);
+    if (lacks_member && !known.contains(name)) names.insert(name);
   }
   return names;
 }
@@ -198,6 +193,7 @@ Progress TrainingState::load(const StateDict& state, Source& source) {
     for (const Roster::Group& group : std::span(saved).subspan(groups.size()))
       waiting_.push_back({o, group});
   }
+  end_load();
   if (!has_moments) {
     engine_.moments.clear();
     load_moments(roster, state, source);

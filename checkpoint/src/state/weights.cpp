@@ -3,6 +3,7 @@
 #include <lockstep/checkpoint/detail/training_state.h>
 #include <lockstep/core/detail/any_layout.h>
 #include <lockstep/core/detail/cpu_copy.h>
+#include <lockstep/core/detail/prefixes.h>
 #include <lockstep/core/error.h>
 
 #include <cmath>
@@ -13,6 +14,7 @@ namespace lockstep::detail {
 
 StateDict TrainingState::weights(Peers& peers) {
   work_.refresh();
+  follow_groups(false);
   const Parameters all = parameters_.rescanned();
   StateDict weights;
   const auto store = [&](const NamedTensor& entry, const at::Tensor& value) {
@@ -28,24 +30,30 @@ StateDict TrainingState::weights(Peers& peers) {
   engine_.weights.read(&peers, known,
                        [&](std::size_t i, const at::Tensor& value) { store(all[i], value); });
   for (const NamedTensor& buffer : all.buffers()) store(buffer, buffer.tensor);
+  for (const auto& [name, value] : with_prefix(kept_, "model/").tensors)
+    weights.tensors[name] = snapshot(value);
   return weights;
 }
 
-void TrainingState::accept_weights() {
+void TrainingState::accept_weights(const StateDict* loaded) {
   std::vector<kernels::Segment> table;
-  std::vector<std::string> names;
+  std::vector<const NamedTensor*> entries;
   for (const NamedTensor& entry : parameters_.parameters()) {
     const at::Tensor& tensor = entry.tensor;
     if (!is_numeric(tensor) || !tensor.is_non_overlapping_and_dense()) continue;
+    if (loaded != nullptr && !entry.stored_in(*loaded).defined()) continue;
     table.push_back({.grad = tensor.data_ptr(),
                      .size = real_count(tensor),
                      .grad_type = kernels::type_of(real_type(tensor))});
-    names.push_back(entry.name);
+    entries.push_back(&entry);
   }
   const at::Tensor norms = CpuCopy(kernels::Passes(parameters_.device()).norms(table)).get();
-  auto& accepted = accepted_.emplace();
-  for (std::size_t k = 0; k < names.size(); ++k) {
-    if (!std::isfinite(norms.const_data_ptr<double>()[k])) accepted.insert(names[k]);
+  auto& accepted = loaded != nullptr && accepted_ ? *accepted_ : accepted_.emplace();
+  for (std::size_t k = 0; k < entries.size(); ++k) {
+    accepted.erase(entries[k]->name);
+    if (!std::isfinite(norms.const_data_ptr<double>()[k]) &&
+        is_ruined(to_stored(entries[k]->tensor.detach()).cpu()))
+      accepted.insert(entries[k]->name);
   }
 }
 

@@ -2,7 +2,10 @@
 
 namespace lockstep::detail {
 
-void change_gpu_counter(c10::Device /*device*/,
-                        const std::function<std::uint64_t(std::uint64_t)>& /*change*/) {}
+std::optional<GpuCounter> gpu_counter(c10::Device /*device*/) {
+  return std::nullopt;
+}
+
+void set_gpu_counter(c10::Device /*device*/, GpuCounter /*counter*/) {}
 
 }  // namespace lockstep::detail

@@ -7,7 +7,9 @@
 #include <torch/csrc/autograd/graph_task.h>
 #include <torch/library.h>
 
+#include <atomic>
 #include <set>
+#include <unordered_set>
 
 #include "random/gpu_counter.h"
 
@@ -25,10 +27,18 @@ struct Process {
   int rank = 0;
   c10::Device device = c10::kCPU;
   std::optional<std::uint64_t> own_seed{};
-  int open_scopes = 0;
-  /// The latest forward had no scope, so its recomputation has none either.
-  bool is_unscoped = false;
+  std::atomic<int> open_scopes = 0;
+  /// The states from which the latest forwards have switched, and those before them.
+  std::array<std::unordered_set<std::uint64_t>, 2> starts{};
 
+  void note_start(std::uint64_t key) {
+    constexpr std::size_t kMostStarts = 1 << 15;
+    if (starts[0].size() == kMostStarts) starts[1] = std::exchange(starts[0], {});
+    starts[0].insert(key);
+  }
+  bool has_started(std::uint64_t key) const {
+    return starts[0].contains(key) || starts[1].contains(key);
+  }
   bool switches_from(std::uint64_t seed) const {
     return users > 0 && seed != own_seed && seed != kForwardSeed;
   }
@@ -48,6 +58,10 @@ struct CpuState {
   std::optional<float> float_normal{};
   std::optional<double> double_normal{};
 
+  std::uint64_t key() const {
+    const at::mt19937_data_pod data = engine.data();
+    return Hash().add(data.next_).add(hash_all(std::span(data.state_).first(4))).value();
+  }
   std::uint32_t forwards() const { return engine.data().state_[0] & kUnreadBits; }
   void set_forwards(std::uint32_t count) {
     at::mt19937_data_pod data = engine.data();
@@ -68,8 +82,7 @@ struct CpuState {
 /// LibTorch's own seeding takes only 32 bits, so streams would repeat within 100,000 forwards.
 CpuState forward_stream(CpuState outer, int rank) {
   at::mt19937_data_pod data = outer.engine.data();
-  std::uint64_t key =
-      Hash().add(rank).add(data.next_).add(hash_all(std::span(data.state_).first(4))).value();
+  std::uint64_t key = Hash().add(rank).add(outer.key()).value();
   for (std::uint32_t& word : data.state_) {
     // SplitMix64.
     std::uint64_t mixed = key += 0x9E3779B97F4A7C15;
@@ -83,45 +96,50 @@ CpuState forward_stream(CpuState outer, int rank) {
   return {outer.engine};
 }
 
-Scope switch_generators() {
-  at::CPUGeneratorImpl& generator = cpu_generator();
-  const std::scoped_lock lock(generator.mutex_);
-  const Process& process = this_process();
-  if (!process.switches_from(generator.current_seed())) return Scope(nullptr);
-
-  // A recomputation may have set a state from inside a forward, on the GPU alone.
-  std::uint64_t shift = 0;
-  change_gpu_counter(process.device, [&](std::uint64_t offset) {
-    if (offset < kGpuRange) shift = process.rank * kGpuRange;
-    return offset + shift;
-  });
-  CpuState outer = CpuState::of(generator);
-  forward_stream(outer, process.rank).put_into(generator);
-  // A seed that the host sets meanwhile stays.
-  return Scope([&generator, outer, shift, device = process.device]() mutable {
-    const std::scoped_lock at_end(generator.mutex_);
-    if (generator.current_seed() == kForwardSeed) {
-      if (generator.engine().data().next_ > 0) outer.set_forwards(outer.forwards() + 1);
-      outer.put_into(generator);
-    }
-    change_gpu_counter(
-        device, [&](std::uint64_t offset) { return offset < shift ? offset : offset - shift; });
-  });
-}
-
 bool in_backward() {
   return torch::autograd::get_current_graph_task_id() >= 0;
 }
 
-bool is_unscoped_forward() {
-  const std::scoped_lock lock(cpu_generator().mutex_);
+enum class Extent : std::uint8_t { scope, one_operator };
+
+Scope switch_generators(Extent extent) {
+  at::CPUGeneratorImpl& generator = cpu_generator();
+  const std::scoped_lock lock(generator.mutex_);
   Process& process = this_process();
-  if (!in_backward()) process.is_unscoped = process.open_scopes == 0;
-  return process.is_unscoped;
+  const bool recomputes = in_backward();
+  if (!process.switches_from(generator.current_seed()) || (process.open_scopes > 0 && !recomputes))
+    return Scope(nullptr);
+  CpuState outer = CpuState::of(generator);
+  const auto gpu = gpu_counter(process.device);
+
+  // A recomputation has set an earlier state, perhaps on one device alone. It switches only where
+  // its forward did.
+  const Hash kind = Hash().add(static_cast<std::uint64_t>(extent));
+  const std::uint64_t on_cpu = Hash(kind).add(outer.key()).value();
+  const std::uint64_t on_gpu = gpu ? Hash(kind).add(gpu->seed).add(gpu->offset).value() : on_cpu;
+  if (recomputes && !process.has_started(on_cpu) && !process.has_started(on_gpu))
+    return Scope(nullptr);
+  process.note_start(on_cpu);
+  process.note_start(on_gpu);
+
+  const std::uint64_t shift = gpu && gpu->offset < kGpuRange ? process.rank * kGpuRange : 0;
+  if (gpu) set_gpu_counter(process.device, {gpu->seed, gpu->offset + shift});
+  forward_stream(outer, process.rank).put_into(generator);
+  return Scope([&generator, &process, outer, gpu, shift]() mutable {
+    const std::scoped_lock at_end(generator.mutex_);
+    const bool was_seeded = generator.current_seed() != kForwardSeed;
+    if (was_seeded || generator.engine().data().next_ > 0) outer.set_forwards(outer.forwards() + 1);
+    outer.put_into(generator);
+    const auto now = gpu ? gpu_counter(process.device) : std::nullopt;
+    if (!now) return;
+    const bool went_on = !was_seeded && now->seed == gpu->seed && now->offset >= shift;
+    // Offsets count in fours.
+    set_gpu_counter(process.device, {gpu->seed, went_on ? now->offset - shift : gpu->offset + 4});
+  });
 }
 
 void call_on_own_stream(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
-  const Scope own = is_unscoped_forward() ? switch_generators() : Scope(nullptr);
+  const Scope own = switch_generators(Extent::one_operator);
   op.callBoxedForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd, *stack);
 }
 
@@ -172,16 +190,9 @@ Scope keep_streams_apart(const World& world) {
 }
 
 Scope own_stream() {
-  // A recomputation has set the generators to what its forward had.
-  if (in_backward()) return Scope(nullptr);
-  auto switched = std::make_shared<Scope>(switch_generators());
-  const std::scoped_lock lock(cpu_generator().mutex_);
+  auto switched = std::make_shared<Scope>(switch_generators(Extent::scope));
   ++this_process().open_scopes;
-  this_process().is_unscoped = false;
-  return Scope([switched] {
-    const std::scoped_lock at_end(cpu_generator().mutex_);
-    --this_process().open_scopes;
-  });
+  return Scope([switched] { --this_process().open_scopes; });
 }
 
 std::optional<std::uint64_t> own_seed() {
@@ -214,12 +225,9 @@ std::optional<std::vector<std::int64_t>> stream_position() {
   at::CPUGeneratorImpl& generator = cpu_generator();
   const std::scoped_lock lock(generator.mutex_);
   if (!this_process().switches_from(generator.current_seed())) return std::nullopt;
-  std::vector<std::int64_t> position{CpuState::of(generator).forwards(), 0};
-  change_gpu_counter(this_process().device, [&](std::uint64_t offset) {
-    position[1] = static_cast<std::int64_t>(offset);
-    return offset;
-  });
-  return position;
+  const auto offset = gpu_counter(this_process().device).value_or(GpuCounter()).offset;
+  return std::vector<std::int64_t>{CpuState::of(generator).forwards(),
+                                   static_cast<std::int64_t>(offset)};
 }
 
 void set_stream_position(const std::vector<std::int64_t>& position) {
@@ -228,7 +236,8 @@ void set_stream_position(const std::vector<std::int64_t>& position) {
   CpuState state = CpuState::of(generator);
   state.set_forwards(static_cast<std::uint32_t>(position[0]));
   state.put_into(generator);
-  change_gpu_counter(this_process().device, [&](std::uint64_t /*offset*/) { return position[1]; });
+  if (const auto gpu = gpu_counter(this_process().device))
+    set_gpu_counter(this_process().device, {gpu->seed, static_cast<std::uint64_t>(position[1])});
 }
 
 }  // namespace lockstep::detail

@@ -206,9 +206,10 @@ void BackwardPasses::discard_visitors(std::size_t index, Owner& visitor) {
   const bool reached = grad_of(index).defined();
   gradients_.unstash(index);
   if (!reached) return;
+  // Within one backward, the visitor's own gradients may be hidden for their round.
+  if (std::ranges::count(visitor.visits, visit_) > 0) visit_->went_on_to.reset();
   if (!visit_ || !visit_->is_open())
     visit_ = visitor.visits.emplace_back(std::make_shared<Visit>(parameters_[index].name));
-  visit_->passed_through = false;
   visit_->leave_witness(parameters_[index].tensor);
   plain_listener_->visited();
 }
@@ -217,7 +218,7 @@ void BackwardPasses::after_gradient(std::size_t index) {
   const Gradients::Slot& slot = gradients_.slot(index);
   at::Tensor& grad = grad_of(index);
   gradients_.streams().note();
-  for (const auto& visit : owner_->visits) visit->passed_through = true;
+  for (const auto& visit : owner_->visits) visit->went_on_to = parameters_[index].tensor;
   if (recording_) return listener_->arrived(index);
   if (in_backward_) {
     if (watching && first_non_finite.empty() && grad.defined() && !all_finite(grad)) {

@@ -1,7 +1,6 @@
 #include <ATen/ops/scalar_tensor.h>
 #include <ATen/ops/stack.h>
 #include <ATen/ops/where.h>
-#include <lockstep/core/detail/tensors.h>
 #include <lockstep/training/detail/gradients/true_gradients.h>
 
 namespace lockstep::detail {
@@ -20,8 +19,11 @@ class TrueGradients::Call {
   Call(TrueGradients& owner, const variable_list& scaled)
       : owner_(owner), scaled_(scaled), was_in_hook_(std::exchange(is_in_hook, true)) {
     for (const at::Tensor& gradient : scaled) {
-      shown.push_back(owner.unscaled(gradient));
-      versions_.push_back(gradient.defined() ? version_of(shown.back()) : 0);
+      const at::Tensor& own = shown.emplace_back(owner.unscaled(gradient));
+      before_.push_back(own.defined() && !own.is_sparse() ? own.detach().clone() : at::Tensor());
+      // The hook may combine it with half activations.
+      if (own.defined() && own.scalar_type() != gradient.scalar_type() && !in_fp32_)
+        in_fp32_.emplace(owner.updater_.in_fp32());
     }
   }
   ~Call() { is_in_hook = was_in_hook_; }
@@ -29,16 +31,15 @@ class TrueGradients::Call {
   Call& operator=(const Call&) = delete;
 
   /// What the hook has left alone keeps its bits.
-  variable_list rescaled(variable_list results) const {
+  variable_list rescaled(variable_list results) {
+    in_fp32_.reset();
     for (std::size_t k = 0; k < std::min(results.size(), scaled_.size()); ++k) {
-      at::Tensor& result = results[k];
-      if (!result.defined()) continue;
-      if (result.is_same(shown[k]) && version_of(result) == versions_[k]) {
-        result = scaled_[k];
-      } else {
-        const auto dtype = (scaled_[k].defined() ? scaled_[k] : result).scalar_type();
-        result = (result * owner_.factor_.to(result.device())).to(dtype);
-      }
+      const at::Tensor given = results[k];
+      if (!given.defined()) continue;
+      const auto dtype = (scaled_[k].defined() ? scaled_[k] : given).scalar_type();
+      results[k] = (given * owner_.factor_.to(given.device())).to(dtype);
+      if (before_[k].defined() && !given.is_sparse() && !given.requires_grad())
+        results[k] = at::where(given == before_[k], scaled_[k], results[k]);
     }
     return results;
   }
@@ -48,7 +49,8 @@ class TrueGradients::Call {
  private:
   TrueGradients& owner_;
   const variable_list& scaled_;
-  std::vector<std::int64_t> versions_;
+  variable_list before_;
+  std::optional<Scope> in_fp32_;
   bool was_in_hook_;
 };
 
@@ -57,7 +59,7 @@ class TrueGradients::PreHook final : public autograd::FunctionPreHook {
   PreHook(TrueGradients& owner, std::unique_ptr<FunctionPreHook> of)
       : host(std::move(of)), owner_(owner) {}
   variable_list operator()(const variable_list& gradients) override {
-    const Call call(owner_, gradients);
+    Call call(owner_, gradients);
     return call.rescaled((*host)(call.shown));
   }
   std::unique_ptr<FunctionPreHook> host;
@@ -72,7 +74,7 @@ class TrueGradients::PostHook final : public autograd::FunctionPostHook {
       : host(std::move(of)), owner_(owner) {}
   variable_list operator()(const variable_list& outputs, const variable_list& inputs) override {
     const Call given(owner_, inputs);
-    const Call call(owner_, outputs);
+    Call call(owner_, outputs);
     return call.rescaled((*host)(call.shown, given.shown));
   }
   std::unique_ptr<FunctionPostHook> host;
@@ -112,7 +114,8 @@ void TrueGradients::wrap_all(bool on) {
 
 TrueGradients::TrueGradients(Workspace& work, const Updater& updater, OverflowFlag& flag,
                              std::vector<at::Tensor> roots, double weight, bool accumulates)
-    : flag_(flag),
+    : updater_(updater),
+      flag_(flag),
       scaled_(work.config.scaled),
       device_(work.parameters.device()),
       roots_(std::move(roots)) {

@@ -5,8 +5,7 @@ namespace lockstep::detail {
 
 void Visit::leave_witness(const at::Tensor& parameter) {
   if (witness_.defined() || parameter.grad().defined()) return;
-  const std::vector<std::int64_t> strides(parameter.dim());
-  witness_ = at::empty_strided(parameter.sizes(), strides, parameter.options()).zero_();
+  witness_ = at::empty_strided(parameter.sizes(), parameter.strides(), parameter.options()).zero_();
   version_ = version_of(witness_);
   parameter_ = parameter;
   parameter.mutable_grad() = witness_;

@@ -2,57 +2,113 @@
 #include <lockstep/training/detail/step/intake.h>
 
 #include <algorithm>
-#include <optional>
 #include <utility>
 
 #include "step/step_errors.h"
 
 namespace lockstep::detail {
+namespace {
 
-bool Intake::is_current(const std::shared_ptr<Feed>& feed) const {
-  return std::ranges::any_of(current_, [&](const auto& one) { return one.lock() == feed; });
+void note_pace(Feed& feed) {
+  if (feed.requests == 1 && !feed.dry) feed.keeps_pace = true;
 }
 
-Intake::Share Intake::take(bool needs_weight) {
-  // A feed that has run dry may have a loader with batches in flight, or may only have validated.
-  // So those that are surely running come first, and of each kind those that have just moved.
-  int best = 0;
-  std::vector<std::shared_ptr<Feed>> chosen;
+bool is_running(const Feed& feed) {
+  return feed.open && !feed.dry;
+}
+
+/// Its loop was left after one batch, as by a function that returns the next one.
+bool is_left(const Feed& feed) {
+  return !feed.open && !feed.direct && !feed.dry && feed.unclaimed <= 1;
+}
+
+/// A loader that runs ahead has batches in flight when it has run dry.
+bool is_at_work(const Feed& feed) {
+  return is_running(feed) || (feed.open && feed.trained && !feed.keeps_pace);
+}
+
+}  // namespace
+
+/// Other samplers may have moved too, as for validation or a look at one batch.
+std::shared_ptr<Feed> Intake::choose() {
+  const auto current = current_.lock();
+  std::shared_ptr<Feed> chosen;
+  std::tuple<bool, bool, bool, bool, bool, bool, std::uint64_t> best;
   for_each_feed(ranks_, [&](const std::shared_ptr<Feed>& feed) {
-    if (feed->direct && feed->requests == 1 && !feed->dry) feed->keeps_pace = true;
+    note_pace(*feed);
     const bool has_moved = feed->moved > last_backward_;
-    if (!feed->open || (feed->dry && feed->keeps_pace) || !(has_moved || is_current(feed))) return;
-    const int claim = (feed->dry ? 0 : 2) + (has_moved ? 1 : 0);
-    if (claim > best) chosen.clear();
-    best = std::max(best, claim);
-    if (claim == best) chosen.push_back(feed);
+    const bool is_current = feed == current;
+    const bool is_in_use = is_current && last_backward_ > last_micro_batch_;
+    if (is_at_work(*feed) ? !has_moved && !is_current : feed->unclaimed == 0 && !is_in_use) return;
+    const std::tuple claim(has_moved && (is_at_work(*feed) || is_left(*feed)), is_in_use, has_moved,
+                           is_current, feed->trained, !feed->direct, feed->moved);
+    if (chosen && claim < best) return;
+    chosen = feed;
+    best = claim;
+  });
+  return chosen;
+}
+
+Intake::Share Intake::weigh(const Feed& feed) const {
+  const bool is_latest = feed.open ? feed.keeps_pace : is_left(feed);
+  if (!is_latest || feed.thread != thread_) {
+    require(
+        !feed.varies && (feed.direct || !feed.ends_short) && (!feed.is_uneven || is_at_work(feed)),
+        kShareUnknown);
+    return {feed.first_weight, feed.first_weight};
+  }
+  require(feed.weight > 0, kShareEmpty);
+  const bool began_empty =
+      feed.before_empty < last_micro_batch_ && last_micro_batch_ < feed.emptied;
+  return {feed.weight, began_empty ? 0 : feed.weight};
+}
+
+Intake::Share Intake::take(Loss loss) {
+  const std::shared_ptr<Feed> chosen = choose();
+  current_ = chosen;
+  Feed own;
+  bool is_disputed = false;
+  if (chosen) edit_feed(*chosen, [&](Feed& feed) { own = feed; });
+  const auto were_moving = std::exchange(moving_, {});
+  for_each_feed(ranks_, [&](const std::shared_ptr<Feed>& feed) {
+    feed->unclaimed = 0;
+    const bool is_moving = is_running(*feed) && feed->moved > last_backward_;
+    if (is_moving) moving_.push_back(feed.get());
+    // Another that moves with each backward feeds it too.
+    const bool joins_in = is_moving && std::ranges::count(were_moving, feed.get()) > 0;
+    is_disputed = is_disputed || (joins_in && feed->weight != own.weight);
+    if (feed != chosen && !joins_in) return;
+    feed->trained = true;
+    feed->is_counted = feed->is_counted || loss == Loss::counted;
   });
   last_backward_ = feed_clock();
-  current_.assign(chosen.begin(), chosen.end());
+  if (!chosen || loss != Loss::mean || own.is_counted) return {};
+  require(!is_disputed, kSharesDiffer);
+  return weigh(own);
+}
 
-  std::optional<Share> share;
-  for (const auto& one : chosen) {
-    edit_feed(*one, [&](Feed& feed) {
-      feed.trained = true;
-      if (!needs_weight) return;
-      const bool is_known = feed.thread == thread_ && (!feed.direct || feed.keeps_pace);
-      require(is_known || !feed.varies, kShareUnknown);
-      const double weight = is_known ? feed.weight : feed.first_weight;
-      require(!share || share->weight == weight, kSharesDiffer);
-      const bool began_empty =
-          is_known && feed.before_empty < last_micro_batch_ && last_micro_batch_ < feed.emptied;
-      share = {weight, began_empty ? 0 : weight};
-    });
-  }
-  return share.value_or(Share{});
+void Intake::note_validation() const {
+  for_each_feed(ranks_, [](const std::shared_ptr<Feed>& feed) {
+    if (feed->open) feed->unclaimed = 0;
+  });
+}
+
+void Intake::note_use() const {
+  for_each_feed(ranks_, [](const std::shared_ptr<Feed>& feed) {
+    note_pace(*feed);
+    feed->unclaimed = 0;
+  });
 }
 
 void Intake::end_micro_batch() {
   note_thread();
+  note_use();
   last_micro_batch_ = feed_clock();
-  for_each_feed(ranks_, [&](const std::shared_ptr<Feed>& feed) {
-    if (feed->direct && feed->ends_short && is_current(feed)) epochs_.push_back(feed->epoch);
-  });
+  if (const auto current = current_.lock()) {
+    edit_feed(*current, [&](const Feed& feed) {
+      if (feed.direct && feed.ends_short) epochs_.push_back(feed.epoch);
+    });
+  }
 }
 
 SamplerReport Intake::report() const {

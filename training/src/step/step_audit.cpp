@@ -61,7 +61,7 @@ void Step::before_plain_backward() {
 }
 
 double Step::weigh_plain_backward() {
-  plain_share_ = take_share(false);
+  plain_share_ = take_share(std::nullopt);
   return plain_share_.weight;
 }
 

@@ -14,6 +14,7 @@ namespace lockstep::detail {
 /// A backward may open a scope too, to recompute a part of its forward.
 void Step::begin_forward() {
   if (busy()) return;
+  if (!c10::GradMode::is_enabled()) intake_.note_validation();
   work_.refresh(Look::replacements);
   updater_.before_forward();
   // The host may have discarded them, for an overflow that has spoilt the buffers.
@@ -41,7 +42,7 @@ void Step::backward(const BackwardPass& pass, const CallSite& site) {
   hooks_.begin_backward();
   postponing([&] { keep_sums_exact(); });
   intake_.note_thread();
-  const Intake::Share share = take_share(pass.options.samples.has_value());
+  const Intake::Share share = take_share(pass.options.samples);
   const bool sync = pass.options.sync && *no_sync_depth_ == 0 && last_micro_batch();
   if (work_.config.ranks == 1 || (sync && peers_.overlaps())) {
     return run_round(site, pass.options.samples.value_or(0),
@@ -81,7 +82,6 @@ void Step::run_backward(const BackwardPass& pass, const Intake::Share& share,
   auto samples = pass.options.samples;
   // A sum has its weight already.
   if (work_.config.options.summed_loss && samples > 0) samples.reset();
-  if (share.weight == 0) samples = 0;
   const bool differentiable = loss.defined() && loss.requires_grad();
   require(!is_final(), kBackwardAfterFinal);
   require(samples.value_or(0) >= 0, "samples is ", samples.value_or(0), "; it must be 0 or more");
@@ -151,9 +151,13 @@ at::Tensor Step::gradient_scale() const {
 }
 
 /// A refusal waits for the next meeting.
-Intake::Share Step::take_share(bool counts_samples) {
+Intake::Share Step::take_share(std::optional<std::int64_t> samples) {
+  using Loss = Intake::Loss;
+  const bool needs_none = samples == 0 || work_.config.options.summed_loss;
   Intake::Share share;
-  postponing([&] { share = intake_.take(!counts_samples && !work_.config.options.summed_loss); });
+  postponing([&] {
+    share = intake_.take(needs_none ? Loss::needs_no_weight : samples ? Loss::counted : Loss::mean);
+  });
   return share;
 }
 

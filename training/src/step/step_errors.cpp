@@ -40,7 +40,7 @@ void Step::require_uncontested() {
   // A plugin that has no backward of its own would never train.
   const Visit* contested = has_had_backward_ ? nullptr : passes_.visit().get();
   for (const auto& visit : current_.visits) {
-    if (visit->is_open() || !visit->passed_through) contested = visit.get();
+    if (visit->is_open() || !visit->went_on_to.defined()) contested = visit.get();
   }
   require(contested == nullptr, "another plugin's backward reached '",
           contested != nullptr ? contested->name : "",

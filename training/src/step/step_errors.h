@@ -26,9 +26,13 @@ constexpr const char* kPlainBackwardWhileScaled =
 constexpr const char* kClosureWithoutLoss =
     "the closure did not return a loss of one element; return the one that it ran backward on";
 constexpr const char* kShareUnknown =
-    "the ranks' shares of this sampler's last batch are not equal, and its loader runs ahead of "
-    "the loop, so the weight of this rank's loss is unknown. Write `for (auto& batch : "
-    "sampler.batches(*loader))` on the thread that trains, or pass backward() {.samples = n}";
+    "a sampler has dealt the ranks unequal shares, and its batches are fetched ahead of their "
+    "backward, so the weight of this rank's loss is unknown. Run each backward inside `for (auto& "
+    "batch : sampler.batches(*loader))`, or pass it {.samples = n}. If that sampler only "
+    "validates, put a NoGradGuard around its loop";
+constexpr const char* kShareEmpty =
+    "this rank has no item in the sampler's batch, and yet it runs a backward; pass that "
+    "{.samples = 0}, or if the loss is of other data, pass each backward {.samples = n}";
 constexpr const char* kSharesDiffer =
     "two samplers feed this backward, and this rank has another part of each one's batch. Make "
     "all batches divide evenly among the ranks, or pass backward() {.samples = n}";

@@ -99,6 +99,13 @@ struct WeightAverage::Averages {
       }
       auto known = before.extract(name);
       Average& average = known ? by_name.insert(std::move(known)).position->second : by_name[name];
+      if (const auto stored = unclaimed.extract(name)) {
+        const at::Tensor values = detail::from_stored(stored.mapped(), tensor);
+        const at::Tensor copy = values.to(tensor.device(), values.dtype(), false, true);
+        // A swap that is under way holds the old tensor.
+        average.values.defined() ? average.values.set_data(copy) : void(average.values = copy);
+        average.parameter.reset();
+      }
       if (average.values.defined() &&
           (average.values.sizes() != tensor.sizes() ||
            (average.parameter &&
@@ -123,18 +130,15 @@ struct WeightAverage::Averages {
         blender.add(average.values, tensor);
     });
     blender.launch();
+    unclaimed.clear();
     started = started || result.applied();
   }
 
   void load(const StateDict& stored) {
     started = !stored.tensors.empty();
-    for_each([&](const std::string& name, const at::Tensor& tensor, Average& average) {
-      const auto found = stored.tensors.find(name);
-      if (found == stored.tensors.end()) return average.values.reset();
-      const at::Tensor values = detail::from_stored(found->second, tensor);
-      const at::Tensor copy = values.to(tensor.device(), values.dtype(), false, true);
-      // A swap that is under way holds the old tensor.
-      average.values.defined() ? average.values.set_data(copy) : void(average.values = copy);
+    unclaimed = stored.tensors;
+    for_each([&](const std::string& name, const at::Tensor&, Average& average) {
+      if (!stored.tensors.contains(name)) average.values.reset();
     });
   }
 
@@ -152,6 +156,8 @@ struct WeightAverage::Averages {
   Plugin& plugin;
   double decay;
   std::map<std::string, Average> by_name{};
+  /// Loaded for tensors that the host makes only after it has resumed, and before its next step.
+  std::map<std::string, at::Tensor> unclaimed{};
   bool started = false;
 };
 
@@ -163,6 +169,7 @@ WeightAverage::WeightAverage(Plugin& plugin, double decay, const std::string& na
   const auto save = [this] {
     StateDict state = averages_->current(true);
     for (auto& [key, tensor] : state.tensors) tensor = detail::to_stored(tensor);
+    state.tensors.insert(averages_->unclaimed.begin(), averages_->unclaimed.end());
     return state;
   };
   hooks_.add(plugin.add_state(name, {.save = save,

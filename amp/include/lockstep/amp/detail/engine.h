@@ -27,6 +27,7 @@ class Engine final : public lockstep::detail::Updater {
   void before_forward() override { weights.prepare(); }
   void after_backward() override { weights.forget_uses(); }
   at::Tensor scale(const at::Tensor& loss) const override { return scaler.scale(loss); }
+  Scope in_fp32() const override;
   at::Tensor status() const override { return passes_.status(); }
   const double* overflow_flag() const override;
   void finalize(double factor) override;

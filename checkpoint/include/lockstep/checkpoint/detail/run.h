@@ -113,10 +113,20 @@ class Run {
     Run* other;
   };
 
-  void load_unclaimed(const Added& added, const StateDict& state);
+  /// What was loaded under a name that nothing has.
+  struct Unclaimed {
+    StateDict own;
+    bool is_by_rank = false;
+    /// Each saved rank's, if it is by rank, and their number was another.
+    std::vector<StateDict> parts{};
+  };
+
+  void load_entry(const Entry& entry, const StateDict& own,
+                  const std::vector<StateDict>& parts) const;
+  void load_unclaimed(const Added& added, const Unclaimed& kept);
 
   HookList<Added> added_;
-  std::map<std::string, StateDict> unclaimed_;
+  std::map<std::string, Unclaimed> unclaimed_;
   HookHandle in_parent_;
   Member parent_{};
   std::string mark_;

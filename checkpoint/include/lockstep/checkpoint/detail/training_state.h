@@ -46,20 +46,22 @@ class TrainingState {
   void load_moments_early(const StateDict& state, Source& source);
   void drop_early_moments();
   Progress load(const StateDict& state, Source& source);
+  /// Once any schedules have been loaded too.
+  void end_load() { loaded_options_ = options(); }
   /// Leaves alone what is missing.
   void load_weights(const StateDict& weights, Source& source);
 
-  /// Gives new groups any state that waits for them, and returns whether there were such groups.
-  /// Throws UsageError if that includes weights which a forward has already used.
+  /// Gives new tensors and groups any state that waits for them, and returns whether there were
+  /// such groups. Throws UsageError if that includes weights which a forward has already used.
   bool follow_groups(bool after_forward);
   /// Throws UsageError while any wait.
   void require_all_groups() const;
 
-  /// The trained parameters that are not finite now may stay so. Any other keeps a save from being
-  /// written once it is_ruined(). Waits for the device.
-  void accept_weights();
+  /// Of the parameters, or those among `loaded`, the ones that are ruined now may stay so. Any
+  /// other keeps a save from being written once it is_ruined(). Waits for the device.
+  void accept_weights(const StateDict* loaded = nullptr);
   bool is_guarded(const NamedTensor& parameter) const {
-    return parameter.is_trained() && accepted_ && !accepted_->contains(parameter.name);
+    return parameter.optimizer >= 0 && accepted_ && !accepted_->contains(parameter.name);
   }
 
  private:
@@ -73,12 +75,14 @@ class TrainingState {
   StateDict describe(const Progress& progress, const Earlier* earlier) const;
   void check_moments(const Roster& roster, const StateDict& state) const;
   void load_moments(const Roster& roster, const StateDict& state, Source& source);
-  void claim(std::size_t optimizer, std::size_t group, bool after_forward);
+  void claim_weights(bool after_forward);
+  void claim(std::size_t optimizer, std::size_t group);
 
   Workspace& work_;
   Parameters& parameters_;
   amp::detail::Engine& engine_;
   GroupOptions first_options_;
+  GroupOptions loaded_options_;
   std::vector<Waiting> waiting_;
   StateDict kept_;
   bool has_early_moments_ = false;

@@ -22,17 +22,21 @@ struct Feed {
   int rank = 0;
   int ranks = 1;
   double first_weight = 1;
-  /// An epoch's last batch has other weights, or leaves some rank without an item.
+  /// The first batch does not divide evenly. The last has other weights, or leaves some rank
+  /// without an item.
+  bool is_uneven = false;
   bool varies = false;
   bool ends_short = false;
 
-  /// A loop is going over `epoch`. If it is `direct`, only the loader's requests are known, which
-  /// may run ahead of the loop, and have run `dry` once there was no batch left.
+  /// A loop is going over `epoch`. If it is `direct`, only the loader's requests are known, and not
+  /// the loop's end. They have run `dry` once there was no batch left.
   bool open = false;
   bool direct = false;
   bool dry = false;
   std::int64_t epoch = 0;
   std::int64_t requests = 0;
+  /// Batches dealt with gradients on, since a backward, a step or a validation last took note.
+  std::int64_t unclaimed = 0;
   /// Of the latest batch.
   double weight = 1;
   std::uint64_t moved = 0;
@@ -41,9 +45,11 @@ struct Feed {
   std::uint64_t emptied = 0;
   std::uint64_t before_empty = 0;
 
-  /// What steps have found: it has fed one, and its loader does not run ahead.
+  /// What steps have found: it has fed one; its requests do not run ahead of the backward passes;
+  /// and the loop counts its samples by itself.
   bool trained = false;
   bool keeps_pace = false;
+  bool is_counted = false;
 };
 
 /// It is listed for as long as the result lives.

@@ -52,6 +52,7 @@ class TrueGradients {
   void wrap(std::unique_ptr<Hook>& hook, bool on);
   void wrap_all(bool on);
 
+  const Updater& updater_;
   OverflowFlag& flag_;
   const bool scaled_;
   const c10::Device device_;

@@ -13,13 +13,13 @@
 
 namespace lockstep::detail {
 
-/// Lasts until the visiting plugin steps, or the host clears the gradients.
+/// Lasts until the visiting plugin steps, or the host clears either one's gradients.
 class Visit {
  public:
   explicit Visit(std::string of) : name(std::move(of)) {}
 
-  bool is_open() const { return open_; }
-  /// Gives one parameter a `.grad` of zeros that takes no memory, on which a zero_grad() shows.
+  bool is_open() const { return open_ && (!went_on_to.defined() || went_on_to.grad().defined()); }
+  /// Gives one parameter a `.grad` of zeros, on which a zero_grad() shows.
   void leave_witness(const at::Tensor& parameter);
   /// Takes that away. If the host has cleared it, the visit ends.
   void lift_witness();
@@ -30,8 +30,8 @@ class Visit {
 
   /// Of the first parameter that was reached.
   const std::string name;
-  /// The backward has gone on to the visitor's own parameters.
-  bool passed_through = false;
+  /// The visitor's own parameter that the backward has reached since, if any.
+  at::Tensor went_on_to;
 
  private:
   bool open_ = true;

@@ -15,7 +15,7 @@ struct SamplerReport {
   std::vector<std::int64_t> epochs;
 };
 
-/// Finds the samplers whose batch a backward is of. See Note [Feeds].
+/// Finds the sampler whose batch a backward is of. See Note [Feeds].
 class Intake {
  public:
   struct Share {
@@ -27,8 +27,13 @@ class Intake {
 
   explicit Intake(int ranks) : ranks_(ranks) {}
 
-  /// For a backward. If it `needs_weight`, and that cannot be known, this throws UsageError.
-  Share take(bool needs_weight);
+  /// What a backward's loss says of its own weight.
+  enum class Loss : std::uint8_t { mean, counted, needs_no_weight };
+  /// Throws UsageError if the weight of a mean cannot be known.
+  Share take(Loss loss);
+  /// The loop has done something else with the latest batch.
+  void note_validation() const;
+  void note_use() const;
   /// Says that the loop runs on this thread.
   void note_thread() { thread_ = std::this_thread::get_id(); }
   /// At each call of step(), and when that step is over.
@@ -37,11 +42,14 @@ class Intake {
   SamplerReport report() const;
 
  private:
-  bool is_current(const std::shared_ptr<Feed>& feed) const;
+  std::shared_ptr<Feed> choose();
+  Share weigh(const Feed& feed) const;
 
   int ranks_;
   std::thread::id thread_ = std::this_thread::get_id();
-  std::vector<std::weak_ptr<Feed>> current_;
+  std::weak_ptr<Feed> current_;
+  /// Those that were running, and had moved, at the last backward.
+  std::vector<const Feed*> moving_;
   std::uint64_t last_backward_ = 0;
   std::uint64_t last_micro_batch_ = feed_clock();
   std::vector<std::int64_t> epochs_;

@@ -98,6 +98,11 @@ class Step final : private Participant, private PlainListener {
   void restore(const Progress& progress);
   /// The front has loaded or initialised the buffers.
   void accept_buffers() { buffers_.accept(); }
+  /// The same, after a forward that has used up a batch.
+  void end_initialization() {
+    accept_buffers();
+    intake_.note_use();
+  }
   /// Whether the last step's result is yet to be read here.
   bool has_unread_result() const { return unread_ != nullptr; }
   HostCode& host_code() override { return host_; }
@@ -166,7 +171,7 @@ class Step final : private Participant, private PlainListener {
   void postponing(const std::function<void()>& action);
   void refresh();
   void audit();
-  Intake::Share take_share(bool counts_samples);
+  Intake::Share take_share(std::optional<std::int64_t> samples);
   void note_visit();
   void count(std::optional<std::int64_t> samples, const Intake::Share& share);
   Report report(Occasion occasion);

@@ -33,6 +33,8 @@ class Updater {
 
   /// The loss times its scale.
   virtual at::Tensor scale(const at::Tensor& loss) const { return loss; }
+  /// Until the scope ends, this thread's operators get fp32 in place of half arguments.
+  virtual Scope in_fp32() const { return Scope(nullptr); }
   /// A kernels::Status on the device, if there is one.
   virtual at::Tensor status() const { return {}; }
   /// Its overflow flag, which is that of the last attempt.
