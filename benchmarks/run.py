@@ -288,7 +288,7 @@ def saves(bench: Bench) -> Results:
         results[f"save_stall_copies{key}"] = spread(stalls) | {
             name: column(samples, name) for name in ("seconds", "state_bytes")
         }
-    both = bench.race({"lockstep": saver(**sharded), "pytorch": saver("pytorch")}, 5, 1)
+    both = bench.race({"lockstep": saver(**sharded), "pytorch": saver("pytorch")}, 9, 1)
     results["save_stall_vs_dcp"] = ratio(both["pytorch"], both["lockstep"])
     blocking = bench.race({"": saver(blocking=True, **sharded)}, 5, 1)[""]
     results["save_sharded_seconds"] = column(blocking, "seconds")
@@ -319,10 +319,10 @@ def restarts(bench: Bench) -> Results:
             ratios[name] = (second if phase == "resume" else first)[f"{phase}_bytes"] / first["step_bytes"]
         if name == "sharded":
             share = (second["read_bytes"] - second["weight_bytes"]) / second["state_bytes"]
-            results["resume_read_fraction"] = {"value": share}
-            results["resume_read_shares"] = {"value": share * bench.ranks}
-            results["resume_sharded_seconds"] = {"value": second["seconds"]}
-    return results | {f"{phase}_peak_over_step": {"value": max(ratios.values())} | ratios for phase, ratios in peaks.items()}
+            results["resume_read_fraction"] = spread([share])
+            results["resume_read_shares"] = spread([share * bench.ranks])
+            results["resume_sharded_seconds"] = spread([second["seconds"]])
+    return results | {f"{phase}_peak_over_step": spread([max(ratios.values())]) | ratios for phase, ratios in peaks.items()}
 
 
 def rescue(bench: Bench) -> Results:

@@ -38,7 +38,7 @@ Vote vote_on_memory(const Parameters& parameters) {
 
 /// One of so many parts of a dense tensor's bytes, or all of a small one's.
 std::span<std::byte> window_of(const at::Tensor& tensor, std::int64_t turn, std::size_t parts) {
-  constexpr std::size_t kGrain = std::size_t{64} << 10U;
+  constexpr std::size_t kGrain = std::size_t{16} << 10U;
   const std::size_t bytes = tensor.nbytes();
   const std::size_t width = (bytes / parts / kGrain + 1) * kGrain;
   const std::size_t first = bytes <= width ? 0 : turn % ((bytes + width - 1) / width) * width;

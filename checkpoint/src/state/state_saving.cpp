@@ -1,3 +1,4 @@
+#include <ATen/ops/empty_like.h>
 #include <ATen/ops/scalar_tensor.h>
 #include <ATen/ops/tensor.h>
 #include <lockstep/amp/detail/compact.h>
@@ -15,6 +16,20 @@ at::Tensor from_remainders(Memory memory, int /*variant*/, std::int64_t first, s
   master.half = memory[0];
   master.rest = memory[1];
   return master.read(first, count, true);
+}
+
+/// As take_raw_writes() would leave them. Copying a shard's half values for that is quicker.
+at::Tensor from_shard(Memory memory, int /*variant*/, std::int64_t first, std::int64_t count) {
+  const at::Tensor half = memory[0].narrow(0, first, count),
+                   rest = memory[1].narrow(0, first, count);
+  at::Tensor values = at::empty_like(rest);
+  const kernels::Flow flow{.from = half.const_data_ptr(),
+                           .onto = rest.const_data_ptr(),
+                           .to = values.data_ptr(),
+                           .size = count,
+                           .from_type = kernels::type_of(half.scalar_type())};
+  kernels::blend({&flow, 1}, {.mix = kernels::Mix::reconcile}, rest.device());
+  return values;
 }
 
 at::Tensor from_packed(Memory memory, int /*variant*/, std::int64_t first, std::int64_t count) {
@@ -46,8 +61,8 @@ void add_master(Snapshot& snapshot, std::string name, const at::Tensor& paramete
     item.split = master.sharded && item.count > 0;
     item.first = master.begin;
     item.count = master.rest.numel();
-    if (master.is_remainder()) {
-      item.decode = from_remainders;
+    if (master.is_remainder() || master.sharded) {
+      item.decode = master.is_remainder() ? from_remainders : from_shard;
       memory.push_back(master.half.narrow(0, item.first, item.count));
     }
     memory.push_back(master.rest);
@@ -91,7 +106,7 @@ void TrainingState::save_weights(Snapshot& snapshot, const std::string& prefix,
     if (!writes_all && (master == nullptr || !master->sharded)) continue;
     if (master != nullptr && master->half.numel() == tensor.numel()) {
       add_master(snapshot, prefix + all[i].name, tensor, *master);
-      if (master->has_fp32_rest()) in_fp32.push_back(master);
+      if (master->has_fp32_rest() && !master->sharded) in_fp32.push_back(master);
     } else {
       auto& item =
           snapshot.add(prefix + all[i].name, tensor.is_complex() ? to_stored(tensor) : tensor);

@@ -117,6 +117,36 @@ void Rates::without_factors(const std::function<void()>& scheduler) {
   scheduler();
 }
 
+void Rates::begin_update() {
+  stepped_.clear();
+  for (const torch::optim::Optimizer& optimizer : parameters_.optimizers())
+    stepped_.push_back(optimizer.param_groups().size());
+}
+
+void Rates::before_result() {
+  later_rates_.assign(stepped_.size(), {});
+  if (hooks_.on_update.empty()) return;
+  ignoring_errors([this] {
+    hooks_.share_options();
+    for (std::size_t o = 0; o < stepped_.size(); ++o) {
+      const auto& real = parameters_.optimizers()[o].get().param_groups();
+      for (std::size_t g = stepped_[o]; g < real.size(); ++g)
+        later_rates_[o].push_back(real[g].options().get_lr());
+    }
+  });
+}
+
+void Rates::result_known(HostCode& host, const StepResult& /*result*/) {
+  for (std::size_t o = 0; o < later_rates_.size(); ++o) {
+    auto& real = parameters_.optimizers()[o].get().param_groups();
+    if (later_rates_[o].empty() || real.size() != stepped_[o] + later_rates_[o].size()) continue;
+    for (std::size_t g = stepped_[o]; g < real.size(); ++g)
+      real[g].options().set_lr(later_rates_[o][g - stepped_[o]]);
+    if (o < groups_.size() && groups_[o].size() > stepped_[o]) groups_[o].resize(stepped_[o]);
+    host.run([this] { hooks_.share_options(); });
+  }
+}
+
 /// The rates that a sound rank has given this one would otherwise count as set by the host.
 void Rates::recover(Peers& peers, bool failed) {
   product();

@@ -22,6 +22,10 @@ class Rates final : public StepHooks {
   /// Shows `scheduler` the bases, and takes what it leaves for the new ones.
   void without_factors(const std::function<void()>& scheduler);
 
+  /// On a GPU a step's hooks run late. They leave alone the groups that the host has added since.
+  void begin_update() override;
+  void before_result() override;
+  void result_known(HostCode& host, const StepResult& result) override;
   void recover(Peers& peers, bool failed) override;
 
   StateDict save() const;
@@ -61,6 +65,9 @@ class Rates final : public StepHooks {
   /// For each optimizer.
   std::vector<std::vector<Group>> groups_;
   std::vector<Loaded> loaded_;
+  /// For each optimizer: how many groups the last update had, and the later ones' rates.
+  std::vector<std::size_t> stepped_;
+  std::vector<std::vector<double>> later_rates_;
 };
 
 }  // namespace lockstep::detail
