@@ -277,12 +277,17 @@ def state(bench: Bench) -> Results:
 def saves(bench: Bench) -> Results:
     """A background save's stall over one memcpy of the state, and over PyTorch's."""
 
-    def saver(side: str = "lockstep", **job: bool) -> Contender:
+    def saver(side: str = "lockstep", /, **job: bool) -> Contender:
         return bench.contender(side, "saves", bench.ranks, model=MEDIUM, **job)
 
     sharded = {"half": True, "sharded": True}
     results = {}
-    for key, job in (("", {}), ("_o2", {"half": True}), ("_compact", {"half": True} | COMPACT), ("_sharded", sharded)):
+    for key, job in (
+        ("", {}),
+        ("_o2", {"half": True}),
+        ("_compact", {"half": True} | COMPACT),
+        ("_sharded", sharded),
+    ):
         samples = bench.race({"": saver(**job)}, 5, 1)[""]
         stalls = [s["seconds"] / s["copy_seconds"] for s in samples]
         results[f"save_stall_copies{key}"] = spread(stalls) | {
@@ -313,16 +318,23 @@ def restarts(bench: Bench) -> Results:
         ("compact_sharded", half | COMPACT | {"sharded": True}),
     ):
         with tempfile.TemporaryDirectory() as folder:
-            run = bench.contender("lockstep", "restart", bench.ranks, model=MEDIUM, folder=folder, **job)
+            run = bench.contender(
+                "lockstep", "restart", bench.ranks, model=MEDIUM, folder=folder, **job
+            )
             first, second = (interleave({"": run}, 1, 0)[""][0] for _ in range(2))
         for phase, ratios in peaks.items():
-            ratios[name] = (second if phase == "resume" else first)[f"{phase}_bytes"] / first["step_bytes"]
+            ratios[name] = (second if phase == "resume" else first)[f"{phase}_bytes"] / first[
+                "step_bytes"
+            ]
         if name == "sharded":
             share = (second["read_bytes"] - second["weight_bytes"]) / second["state_bytes"]
             results["resume_read_fraction"] = spread([share])
             results["resume_read_shares"] = spread([share * bench.ranks])
             results["resume_sharded_seconds"] = spread([second["seconds"]])
-    return results | {f"{phase}_peak_over_step": spread([max(ratios.values())]) | ratios for phase, ratios in peaks.items()}
+    return results | {
+        f"{phase}_peak_over_step": spread([max(ratios.values())]) | ratios
+        for phase, ratios in peaks.items()
+    }
 
 
 def rescue(bench: Bench) -> Results:

@@ -148,7 +148,8 @@ class Builder {
     const Pickled& storage = item(item(arguments, 0), 0);
     at::Tensor& all = storages_[item(storage, 2).text];
     if (!all.defined()) {
-      const std::string_view bytes = members_[c10::str("data/", item(storage, 2).text)];
+      const auto found = members_.find(c10::str("data/", item(storage, 2).text));
+      const std::string_view bytes = found != members_.end() ? found->second : std::string_view();
       spend(bytes.size(), 4);
       const auto type = storage_type(item(storage, 1).text);
       all = at::empty({static_cast<std::int64_t>(bytes.size() / c10::elementSize(type))}, type);
