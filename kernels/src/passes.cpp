@@ -126,12 +126,12 @@ std::size_t preferred_target() {
 }
 
 at::Tensor checksums(std::span<const at::Tensor> tensors, c10::Device device) {
+  // Without an index it means the current one.
+  if (device.is_cpu() || !device.has_index()) device = at::empty({0}, device).device();
   std::vector<std::span<std::byte>> buffers;
   buffers.reserve(tensors.size());
   for (const at::Tensor& tensor : tensors) {
-    if (!tensor.defined() || tensor.layout() != at::kStrided ||
-        tensor.device().type() != device.type() ||
-        (device.has_index() && device.is_cuda() && tensor.device() != device) ||
+    if (!tensor.defined() || tensor.layout() != at::kStrided || tensor.device() != device ||
         !tensor.is_non_overlapping_and_dense()) {
       throw UsageError(c10::str("[kernels] Tensor ", buffers.size(), " needs to be dense and on ",
                                 device, " for a checksum. Pass a contiguous copy."));

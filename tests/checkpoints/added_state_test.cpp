@@ -16,7 +16,7 @@ StateDict replay_of(int rank) {
   return {{{"shared", at::ones({1 << 16})},
            {"rows", at::full({rank + 1}, rank)},
            {c10::str("only", rank), at::ones({1})}},
-          {{"cursor", c10::str(rank)}, {"kind", "ring"}}};
+          {{"cursor", c10::str(rank)}, {"kind", "ring"}, {rank == 0 ? "rows" : "text", "too"}}};
 }
 
 void expect_equal(const StateDict& actual, const StateDict& expected) {

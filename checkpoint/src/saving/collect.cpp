@@ -85,7 +85,8 @@ void keep_differences(const World& world, const std::vector<Run::Entry>& entries
   });
   std::vector<std::string> absent;
   for (const auto& [name, print] : main_prints) {
-    if (differs(name) && !prints.contains(name)) absent.push_back(name);
+    // A tensor and a text may share a name, and this rank may have only one of the two.
+    if (differs(name) && !(prints.contains(name) && is_mains(name))) absent.push_back(name);
   }
   if (!absent.empty() || !added.items.empty() || !added.values.empty())
     added.values[kAbsent] =

@@ -72,7 +72,7 @@ class SavedFiles final : public Source {
 inline std::string own_prefix(int rank) {
   return "ranks/" + std::to_string(rank) + "/";
 }
-/// The value in a rank's own state that lists the names which only rank 0 has, as JSON.
+/// The value in a rank's own state that lists the names not to take from rank 0, as JSON.
 inline constexpr const char* kAbsent = "absent";
 
 /// Rank 0's `state` with what that rank has saved in place of it, and without other ranks' own.
