@@ -108,6 +108,25 @@ RANKS_TEST(Parts, HoldWhatOneFileWouldAndLoadOnAnyRanks, .sizes = {2}) {
   }
 }
 
+RANKS_TEST(Parts, ABackgroundSaveBlocksIfOneRankHasNoRoomForItsCopy, .sizes = {2}) {
+  if (!test_device().is_cpu()) GTEST_SKIP() << "needs the CPU";
+  Wide run(rank.world(), o2(true), 12'000'000);
+  run.train_to(1);
+  std::ifstream status("/proc/self/status");
+  rlim_t peak_kib = 0;
+  for (std::string word; status >> word && word != "VmPeak:";) {
+  }
+  status >> peak_kib;
+  rlimit before{};
+  ASSERT_EQ(::getrlimit(RLIMIT_AS, &before), 0);
+  const Scope restored([&] { ::setrlimit(RLIMIT_AS, &before); });
+  // A rank's copy would take over 100 MB.
+  const rlimit tight{(peak_kib << 10U) + (32U << 20U), before.rlim_max};
+  if (rank.number == 1) ASSERT_EQ(::setrlimit(RLIMIT_AS, &tight), 0);
+  const fs::path saved = run.plugin.save(rank.folder, {.background = true});
+  EXPECT_TRUE(fs::exists(saved / "part-1.safetensors"));
+}
+
 RANKS_TEST(Parts, NeedNoSharedFolder, .sizes = {3}) {
   fs::create_directory(rank.folder / c10::str(rank.number));
   fs::current_path(rank.folder / c10::str(rank.number));
