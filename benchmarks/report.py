@@ -3,6 +3,8 @@
 from typing import Any
 
 PHASES = ("forward", "backward", "tail")
+# By the end of a key.
+UNITS = {"_seconds": (1e3, " ms"), "_peak_bytes": (2**-20, " MiB"), "_clip_bytes": (2**-20, " MiB")}
 
 
 def with_spread(figure: dict[str, Any], scale: float = 1) -> str:
@@ -19,10 +21,13 @@ def table(header: list[str], rows: list[list[str]]) -> str:
 
 
 def result_row(key: str, result: dict[str, Any]) -> list[str]:
+    if "skipped" in result:
+        return [f"`{key}`", f"Not measured: {result['skipped']}", "", "", ""]
+    scale, unit = next((UNITS[end] for end in UNITS if key.endswith(end)), (1, ""))
     target = ""
     if "target" in result:
-        target = f"{result['target']:g}, {'met' if result['met'] else 'missed'}"
-    value = f"{with_spread(result, 1e3)} ms" if key.endswith("_seconds") else with_spread(result)
+        target = f"{result['target'] * scale:g}{unit}, {'met' if result['met'] else 'missed'}"
+    value = with_spread(result, scale) + unit
     times = [with_spread(side["seconds"], 1e3) for side in result.get("sides", {}).values()]
     return [f"`{key}`", value, target, *(times or ["", ""])]
 

@@ -9,82 +9,36 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from contenders import Contender, Sample, Samples, WorkerError, alternate, interleave, ratio, spread
+from bench import (
+    COMPACT,
+    HERE,
+    MEDIUM,
+    NARROW,
+    PAPER,
+    REMAINDER,
+    SMALL,
+    WAVEGLOW,
+    Bench,
+    Results,
+    column,
+    speed_up,
+)
+from contenders import Contender, Sample, WorkerError, alternate, interleave, ratio, spread
 from gpu_counts import gpu_counts
+from less_memory import LESS_MEMORY_SUITES
 from registers import update_usage
 from report import as_markdown
 from targets import TARGETS, judge
-
-HERE = Path(__file__).resolve().parent
-Results = dict[str, dict[str, Any]]
-
-SMALL = {"blocks": 4, "flows": 2, "layers": 2, "split_every": 4, "width": 64}
-PAPER = {"blocks": 8, "flows": 6, "layers": 2, "split_every": 4, "width": 256}
-NARROW = PAPER | {"width": 32}
-# 61 million parameters.
-MEDIUM = PAPER | {"width": 104}
-TOY = SMALL | {"blocks": 2, "width": 8}
-# A model without blocks is a WaveGlow.
-WAVEGLOW = {"flows": 12, "layers": 8, "width": 256}
-TOY_WAVEGLOW = {"flows": 2, "layers": 2, "width": 8}
-
-REMAINDER = {"compact_masters": True}
-COMPACT = REMAINDER | {"compact_moments": True}
 
 # Pass 1 reads a gradient. Pass 2 reads it again, and reads and writes a weight and two moments.
 FP32_BYTES_PER_ELEMENT = 4 + 4 + 2 * 3 * 4
 STREAMS = ("sum", "copy", "scale", "add")
 
 CHECK_SKIPPED = 77
-
-
-@dataclass(frozen=True)
-class Bench:
-    programs: Path
-    device: str
-    ranks: int
-    smoke: bool
-
-    def contender(self, side: str, workload: str, ranks: int = 1, **settings: Any) -> Contender:
-        job: dict[str, Any] = {"side": side, "workload": workload, "device": self.device}
-        job |= {"lr": 1e-4} | settings
-        if self.smoke:
-            toy = TOY if "blocks" in job.get("model", TOY) else TOY_WAVEGLOW
-            job |= {"model": toy, "frames": 2, "elements": 1 << 16}
-        if side == "compiled":
-            # CUDA graphs are what a PyTorch user would pick on a GPU. A toy run only traces.
-            mode = {"mode": "reduce-overhead"} if self.device == "cuda" else {}
-            job["compile"] = {"backend": "eager"} if self.smoke else mode
-        peer = [sys.executable, str(HERE / "peer" / "worker.py")]
-        return Contender(
-            peer
-            if side in ("pytorch", "compiled")
-            else [str(self.programs / "lockstep-bench-worker")],
-            job,
-            ranks,
-        )
-
-    def race(self, contenders: dict[str, Contender], rounds: int, warm_up: int = 12) -> Samples:
-        """The default warm-up passes the checks that the plugin makes in its first ten steps."""
-        return interleave(contenders, *((2, 1) if self.smoke else (rounds, warm_up)))
-
-
-def column(samples: list[Sample], key: str) -> dict[str, float]:
-    return spread([sample[key] for sample in samples])
-
-
-def speed_up(samples: Samples, peer: str) -> dict[str, Any]:
-    sides = {
-        side: {key: column(samples[side], key) for key in samples[side][0]}
-        for side in ("lockstep", peer)
-    }
-    rounds = len(samples[peer])
-    return ratio(samples[peer], samples["lockstep"]) | {"rounds": rounds, "sides": sides}
 
 
 def bandwidth(tails: list[Sample], memory: list[Sample]) -> dict[str, Any]:
@@ -410,6 +364,7 @@ SUITES: dict[str, Callable[[Bench], Results]] = {
     "rules": rules,
     "state": state,
     "peaks": peaks,
+    **LESS_MEMORY_SUITES,
     "saves": saves,
     "restarts": restarts,
     "rescue": rescue,
@@ -487,7 +442,8 @@ def main() -> int:
         start, others = time.monotonic(), others_cpu_seconds()
         try:
             for key, result in suites[name](bench).items():
-                summary[key] = result | ({} if bench.smoke else judge(key, result["value"], device))
+                judged = "value" in result and not bench.smoke
+                summary[key] = result | (judge(key, result["value"], device) if judged else {})
         except (WorkerError, OSError, subprocess.SubprocessError) as error:
             print(f"bench: {name} failed: {error}", file=sys.stderr)
             failed.append(name)

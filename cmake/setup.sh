@@ -1,9 +1,9 @@
 #!/bin/sh
 # Installs what a goal of the Makefile lacks, and configures $BUILD. Does nothing twice.
-# Usage: setup.sh build|test|lint    prepare for that goal
-#        setup.sh clusters           install what the tests of mpirun and of two hosts need
-#        setup.sh oldest             fetch the oldest LibTorch supported, and configure for it
-#        setup.sh python             print the path of the environment's Python
+# Usage: setup.sh build|test|bench|lint    prepare for that goal
+#        setup.sh clusters                 install what the tests of mpirun and of two hosts need
+#        setup.sh oldest                   fetch the oldest LibTorch supported, and configure for it
+#        setup.sh python                   print the path of the environment's Python
 set -eu
 
 torch_version=2.11.0
@@ -149,8 +149,8 @@ case "${1:-}" in
     need_packages openmpi-bin libopenmpi-dev iproute2 util-linux
     exit
     ;;
-  build | test | lint | oldest) ;;
-  *) fail "usage: setup.sh build|test|lint|oldest|clusters|python" ;;
+  build | test | bench | lint | oldest) ;;
+  *) fail "usage: setup.sh build|test|bench|lint|oldest|clusters|python" ;;
 esac
 
 need_packages g++ cmake ninja-build ccache mold pkg-config git libgtest-dev libgmock-dev \
@@ -164,6 +164,15 @@ find_libtorch
 find_nvcc
 if [ "$1" != build ] && [ -n "$peer_python" ]; then
   need_wheels "the Python peers of the tests" numpy packaging safetensors tensorboard
+fi
+if [ "$1" = bench ] && [ -n "$peer_python" ]; then
+  # DeepSpeed compiles its operator against Python's headers. Naming torch keeps pip from moving it.
+  (
+    need_packages python3-dev
+    export DS_ACCELERATOR=cpu
+    need_wheels "the peers of the benchmarks" "torch==$torch_version" deepspeed==0.20.4 \
+      bitsandbytes==0.51.0
+  ) || say "going on without DeepSpeed and bitsandbytes"
 fi
 if [ "$1" = lint ]; then
   # Versions of clang-format disagree. From version 22, clang-tidy skips LibTorch's headers.

@@ -1,10 +1,11 @@
-# The models and their features know nothing of training. From the kernels they take the lanes.
+# The models and their features. From the kernels they take the lanes, and from training recompute().
 lockstep_add_module(reference_models
   src/coupling.cpp src/features.cpp src/flow_steps.cpp src/flowavenet.cpp src/flowavenet_layers.cpp
   src/fused/launch.cpp src/gated_network.cpp src/gated_pass.cpp src/joined_weights.cpp
   src/layers.cpp src/matrix_product.cpp src/mel_scale.cpp src/vocoder.cpp src/waveglow.cpp
   src/whitening.cpp)
-target_link_libraries(lockstep_reference_models PUBLIC lockstep::kernels PRIVATE lockstep::openmp)
+target_link_libraries(lockstep_reference_models PUBLIC lockstep::kernels
+                      PRIVATE lockstep::openmp lockstep::training)
 
 lockstep_add_targets(lockstep_reference_models src/fused -fno-fast-math -ffp-contract=fast
                      -fno-math-errno WIDE -mfma)

@@ -8,7 +8,10 @@ lockstep_add_module(training
   src/gradients/gradient_gather.cpp src/gradients/backward_passes.cpp
   src/gradients/backward_replay.cpp src/gradients/gradients.cpp src/gradients/layout.cpp
   src/gradients/graph.cpp src/gradients/own_steps.cpp src/gradients/true_gradients.cpp
-  src/gradients/visit.cpp src/step/intake.cpp src/step/step_audit.cpp
+  src/gradients/engine_hooks.cpp src/gradients/scale_leaks.cpp src/gradients/visit.cpp
+  src/gradients/gradient_parts.cpp src/gradients/placeholder.cpp
+  src/recompute/footprint.cpp src/recompute/recompute.cpp
+  src/step/intake.cpp src/step/step_audit.cpp
   src/step/plain_updater.cpp src/step/step.cpp src/step/step_backward.cpp src/step/step_closure.cpp
   src/step/step_errors.cpp src/step/step_final_gradients.cpp src/step/step_meetings.cpp
   src/step/step_result.cpp src/step/step_state.cpp src/step/workspace.cpp)

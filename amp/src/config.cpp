@@ -27,7 +27,7 @@ void check_patterns(const Options& options, const Parameters& parameters) {
 
 Config configure(Config config, const Parameters& parameters) {
   PluginOptions& options = config.options;
-  const bool sharded = options.shard_optimizer;
+  const bool sharded = options.shard_optimizer = options.shard_optimizer || options.shard_gradients;
   lockstep::detail::check_options(options);
   check_patterns(options, parameters);
   for (const torch::optim::Optimizer& optimizer : parameters.optimizers()) {
@@ -36,7 +36,10 @@ Config configure(Config config, const Parameters& parameters) {
     require(rule != nullptr || !(sharded || options.compact_masters), "the state of ", type,
             " cannot be ", sharded ? "sharded" : "compact",
             "; use exactly Adam, AdamW, SGD, RMSprop, Adagrad or Lamb on real parameters, or turn ",
-            sharded ? "shard_optimizer" : "compact_masters", " off");
+            options.shard_gradients ? "shard_gradients"
+            : sharded               ? "shard_optimizer"
+                                    : "compact_masters",
+            " off");
     require(!options.compact_moments || (rule != nullptr && rule->codes), "the moments of ", type,
             " cannot be compact; use exactly Adam, AdamW, SGD or Lamb on real parameters, or turn "
             "compact_moments off");

@@ -80,14 +80,14 @@ const std::vector<kernels::Segment>& Engine::gradient_table(bool only_unfused) {
   return table_;
 }
 
-void Engine::measure(const std::vector<kernels::Segment>& table,
-                     const kernels::Decision& decision) {
+void Engine::measure(const std::vector<kernels::Segment>& table, const kernels::Decision& decision,
+                     const kernels::AddUp& add_up) {
   const at::Tensor flag = std::exchange(overflowed_, {});
-  if (!flag.defined()) return passes_.measure(table, decision);
+  if (!flag.defined()) return passes_.measure(table, decision, add_up);
   // As one more gradient, it adds nothing to the norm, or NaN.
   std::vector<kernels::Segment> longer = table;
   longer.push_back({.grad = flag.data_ptr(), .size = 1});
-  passes_.measure(longer, decision);
+  passes_.measure(longer, decision, add_up);
 }
 
 void Engine::finalize(double factor) {
@@ -158,15 +158,16 @@ Engine::Update Engine::update(Peers& peers, double factor, bool is_final, std::i
     if (!moments.is_fused(o)) update.unfused.push_back(parameters_.optimizers()[o]);
   }
   const bool covers_all = update.unfused.empty() && !layout_.sharded() && !tables.empty();
-  measure(covers_all ? tables[0] : gradient_table(), step_decision(factor, is_final));
+  const kernels::AddUp add_up = [&](const at::Tensor& sums) {
+    if (layout_.sharded()) peers.add_up(sums);
+  };
+  measure(covers_all ? tables[0] : gradient_table(), step_decision(factor, is_final),
+          layout_.folds() ? add_up : nullptr);
   update.outcome = std::make_shared<Outcome>(Outcome::Kind::attempted, number, status());
   moments.await(update.outcome);
   for (const auto& table : tables) {
     if (table.empty()) continue;
-    passes_.update(table, recipes, config_.options.max_grad_value.value_or(kNoLimit),
-                   [&](const at::Tensor& sums) {
-                     if (layout_.sharded()) peers.add_up(sums);
-                   });
+    passes_.update(table, recipes, config_.options.max_grad_value.value_or(kNoLimit), add_up);
   }
   if (layout_.sharded()) list_shards(update);
   if (!update.unfused.empty()) update.results = unfused();

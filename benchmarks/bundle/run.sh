@@ -15,7 +15,7 @@ named=("${@:2}")
 # device most often do not run beside those with several ranks.
 programs=(vocoder compare-O0 compare-O2 capture rescue)
 alone=(kernels fused amp memcheck racecheck)
-ranks=(loops plugin graphs collectives streams precision trainers defaults)
+ranks=(loops plugin graphs collectives streams precision trainers defaults memory)
 # torch.compile needs minutes for `paper`, so that benchmark runs only when it is named.
 parts=(bench "${programs[@]}" "${alone[@]}" "${ranks[@]}" compiled)
 
@@ -93,7 +93,8 @@ sanitize() {
 bench() {
   # `state` and `operators` measure the same on any device, and the `small` steps would compile.
   local options=(--only tail_paper_fp32 step_captured waveglow tail_paper_o2 step_paper_half
-    step_paper_fp32 step_stock_layers tail_narrow_fp32 overheads saves passes rules peaks)
+    step_paper_fp32 step_stock_layers tail_narrow_fp32 overheads saves passes rules peaks
+    step_sharded_vs_fsdp2 step_sharded_vs_deepspeed tail_compact_vs_bitsandbytes)
   [ "$1" = bench ] || options=(--only step_compiled step_small_half step_small_fp32)
   [ $device = cuda ] || options=(--smoke "${options[@]:0:3}")
   limited "$1" "$python" "$here/benchmarks/run.py" --bin "$bin" --out "$out/$1" --device $device \
@@ -105,7 +106,7 @@ run_part() {
   local graphs='Graph.*' loops='Loop.*:Random*' precision='Precision.*:Sharding.*:Hooks.*:Rules.*'
   local capture='Capture.*' rescue='Rescue.*:Aborts.*'
   case $1 in
-    kernels | amp | defaults) limited "$1" "$bin/$1_tests" ;;
+    kernels | amp | defaults | memory) limited "$1" "$bin/$1_tests" ;;
     memcheck | racecheck) sanitize "$1" ;;
     fused) limited fused "$bin/reference_models_tests" --gtest_filter="Layers/*/$engine" ;;
     graphs | loops | precision | capture | rescue) limited "$1" "$bin/plugin_tests" --gtest_filter="${!1}" ;;

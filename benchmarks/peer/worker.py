@@ -6,11 +6,13 @@ import resource
 import sys
 import time
 from collections.abc import Callable
+from contextlib import redirect_stdout
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from flowavenet import Config, FloWaveNet
+from wrappers import WRAPPERS
 
 Job = dict[str, Any]
 Sampler = Callable[[], dict[str, float]]
@@ -31,7 +33,12 @@ def tail(job: Job, device: torch.device) -> Sampler:
     model = FloWaveNet(Config(**job["model"])).to(device)
     model(*make_batch({}, 2, device)).backward()
     used = [p for p in model.parameters() if p.grad is not None]
-    optimizer = torch.optim.Adam(model.parameters(), job["lr"], fused=True)
+    if job["side"] == "bitsandbytes":
+        from bitsandbytes.optim import Adam8bit
+
+        optimizer = Adam8bit(model.parameters(), job["lr"])
+    else:
+        optimizer = torch.optim.Adam(model.parameters(), job["lr"], fused=True)
     scaler = torch.amp.GradScaler(device.type)
     scaler.scale(torch.ones((), device=device))
 
@@ -64,14 +71,14 @@ def tail(job: Job, device: torch.device) -> Sampler:
 class Transformer(torch.nn.Module):
     """../worker/stock_layers.cpp has the same, with these sizes."""
 
-    WORDS, WIDTH, HEADS, LAYERS = 32, 8, 2, 12
+    WORDS, HEADS, LAYERS = 32, 2, 12
 
-    def __init__(self) -> None:
+    def __init__(self, width: int) -> None:
         super().__init__()
-        layer = torch.nn.TransformerEncoderLayer(self.WIDTH, self.HEADS, 2 * self.WIDTH)
-        self.embedding = torch.nn.Embedding(self.WORDS, self.WIDTH)
+        layer = torch.nn.TransformerEncoderLayer(width, self.HEADS, 2 * width)
+        self.embedding = torch.nn.Embedding(self.WORDS, width)
         self.encoder = torch.nn.TransformerEncoder(layer, self.LAYERS, enable_nested_tensor=False)
-        self.head = torch.nn.Linear(self.WIDTH, self.WORDS)
+        self.head = torch.nn.Linear(width, self.WORDS)
 
     def forward(self, words: torch.Tensor) -> torch.Tensor:
         scores = self.head(self.encoder(self.embedding(words)))
@@ -119,32 +126,22 @@ def saves(job: Job, device: torch.device) -> Sampler:
 def step(job: Job, device: torch.device) -> Sampler:
     meet(job, device)
     stock_layers = job["workload"] == "stock_layers"
-    model = torch.nn.parallel.DistributedDataParallel(
-        (Transformer() if stock_layers else FloWaveNet(Config(**job["model"]))).to(device),
-        find_unused_parameters=not stock_layers,
-        gradient_as_bucket_view=True,
-    )
-    parameters = list(model.parameters())
-    forward = torch.compile(model, **job["compile"]) if "compile" in job else model
-    optimizer = torch.optim.Adam(parameters, job["lr"], fused=True)
+    model = Transformer(job.get("width", 8)) if stock_layers else FloWaveNet(Config(**job["model"]))
+    forward, backward, update = WRAPPERS[job["side"]](model.to(device), job, device)
     batch = (
         (torch.randint(Transformer.WORDS, (4, 2), device=device),)
         if stock_layers
         else make_batch(job, job["frames"], device)
     )
 
-    # Neither fp32 nor bf16 needs a GradScaler, and PyTorch is faster without one.
     def sample() -> dict[str, float]:
         dist.barrier()
         start = now(device)
-        with torch.autocast(device.type, torch.bfloat16, enabled=job["half"]):
-            loss = forward(*batch)
+        loss = forward(*batch)
         forward_end = time.perf_counter()
-        loss.backward()
+        backward(loss)
         backward_end = time.perf_counter()
-        norm = torch.nn.utils.clip_grad_norm_(parameters, 1.0, foreach=True)
-        optimizer.step()
-        optimizer.zero_grad()
+        norm = update()
         end = now(device)
         if not norm.isfinite():
             sys.exit("the gradient is not finite, so this step's time means nothing")
@@ -171,7 +168,8 @@ def main() -> None:
         torch.cuda.set_device(device)
         torch.backends.cudnn.benchmark = True
     makers = {"tail": tail, "step": step, "stock_layers": step, "saves": saves}
-    sample = makers[job["workload"]](job, device)
+    with redirect_stdout(sys.stderr):  # DeepSpeed logs to standard output
+        sample = makers[job["workload"]](job, device)
     for _ in sys.stdin:
         print(json.dumps(sample() | {"peak_bytes": peak_bytes(device)}), flush=True)
     if dist.is_initialized():

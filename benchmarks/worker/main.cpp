@@ -10,6 +10,7 @@
 #include <torch/optim/rmsprop.h>
 
 #include <chrono>
+#include <fstream>
 #include <iostream>
 #include <nlohmann/json.hpp>
 
@@ -22,6 +23,21 @@ double now(c10::Device device) {
   return Seconds(std::chrono::steady_clock::now().time_since_epoch()).count();
 }
 
+double own_count(const char* file, const std::string& key) {
+  std::ifstream lines(std::string("/proc/self/") + file);
+  double count = 0;
+  for (std::string word; lines >> word && word != key;) {
+  }
+  lines >> count;
+  return count;
+}
+
+double peak_in(const std::function<void()>& action) {
+  std::ofstream("/proc/self/clear_refs") << 5;
+  action();
+  return 1024 * own_count("status", "VmHWM:");
+}
+
 World make_world(const Job& job) {
   auto options = WorldOptions::from_env();
   options.device = job.device;
@@ -32,6 +48,7 @@ World make_world(const Job& job) {
 std::shared_ptr<reference_models::Vocoder> make_model(const Job& job) {
   auto model = reference_models::make_vocoder(job.model);
   model->mark_initialized();
+  model->recomputes = job.recompute;
   model->to(job.device);
   return model;
 }
@@ -59,6 +76,8 @@ std::unique_ptr<Workload> make_workload(const nlohmann::json& settings) {
           .stock = settings.at("side") == "libtorch",
           .half = settings.value("half", false),
           .sharded = settings.value("sharded", false),
+          .shard_gradients = settings.value("shard_gradients", false),
+          .recompute = settings.value("recompute", false),
           .compact_masters = settings.value("compact_masters", false),
           .compact_moments = settings.value("compact_moments", false),
           .optimizer = settings.value("optimizer", "adam"),
@@ -74,6 +93,7 @@ std::unique_ptr<Workload> make_workload(const nlohmann::json& settings) {
           .lr = settings.at("lr"),
           .clips = settings.value("batch", 1L),
           .frames = settings.value("frames", 0L),
+          .width = settings.value("width", 8L),
           .tensors = settings.value("tensors", 0L),
           .elements = settings.value("elements", 0L),
           .store = settings.value("store", "")};
@@ -94,6 +114,7 @@ std::unique_ptr<Workload> make_workload(const nlohmann::json& settings) {
       {"stock_layers", make_stock_layers},
       {"bookkeeping", make_bookkeeping},
       {"state", make_state},
+      {"traffic", make_traffic},
       {"saves", make_saves},
       {"restart", make_restart},
       {"bandwidth", make_bandwidth},

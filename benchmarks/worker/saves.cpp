@@ -5,7 +5,6 @@
 #include <unistd.h>
 
 #include <cstring>
-#include <fstream>
 
 #include "worker/workload.h"
 
@@ -13,23 +12,6 @@ namespace lockstep::benchmarks {
 namespace {
 
 namespace fs = std::filesystem;
-
-/// A number of this process's, from /proc.
-double own_count(const char* file, const std::string& key) {
-  std::ifstream lines(fs::path("/proc/self") / file);
-  double count = 0;
-  for (std::string word; lines >> word && word != key;) {
-  }
-  lines >> count;
-  return count;
-}
-
-/// The most bytes that are resident during `action`.
-double peak_in(const std::function<void()>& action) {
-  std::ofstream("/proc/self/clear_refs") << 5;
-  action();
-  return 1024 * own_count("status", "VmHWM:");
-}
 
 struct Trainer {
   explicit Trainer(const Job& job)

@@ -1,9 +1,14 @@
-// How much memory training holds between steps.
+// How much memory training holds between steps, and how much a step sends.
 
 #include <ATen/Functions.h>
+#include <linux/tcp.h>
 #include <lockstep/plugin/plugin.h>
 #include <malloc.h>
+#include <netinet/in.h>
+#include <sys/socket.h>
 #include <torch/optim/adam.h>
+
+#include <filesystem>
 
 #include "worker/workload.h"
 
@@ -16,11 +21,24 @@ double heap_bytes() {
   return static_cast<double>(heap.uordblks + heap.hblkhd);
 }
 
-class State final : public Workload {
+/// What the system has sent on all of this process's connections, without TCP's own headers.
+double sent_bytes() {
+  double bytes = 0;
+  for (const auto& file : std::filesystem::directory_iterator("/proc/self/fd")) {
+    tcp_info info{};
+    socklen_t size = sizeof(info);
+    if (getsockopt(std::stoi(file.path().filename()), IPPROTO_TCP, TCP_INFO, &info, &size) == 0)
+      bytes += static_cast<double>(info.tcpi_bytes_sent - info.tcpi_bytes_retrans);
+  }
+  return bytes;
+}
+
+class State : public Workload {
  public:
   explicit State(const Job& job)
       : world_(make_world(job)),
         heap_before_(heap_bytes()),
+        resident_before_(1024 * own_count("status", "VmRSS:")),
         model_(make_model(job)),
         optimizer_(model_->parameters(), job.lr),
         plugin_(world_, *model_, optimizer_,
@@ -29,20 +47,22 @@ class State final : public Workload {
                  .keep_fp32 = model_->fp32_parameters(),
                  .max_grad_norm = 1.0,
                  .shard_optimizer = job.sharded,
+                 .shard_gradients = job.shard_gradients,
                  .compact_masters = job.compact_masters,
                  .compact_moments = job.compact_moments}) {}
 
   Sample sample() override {
     const double start = now();
-    step();
+    const double resident = peak_in([this] { step(); });
     std::int64_t elements = 0;
     for (const auto& parameter : model_->parameters()) elements += parameter.numel();
     return {{"seconds", now() - start},
             {"held_bytes", heap_bytes() - heap_before_},
+            {"resident_bytes", resident - resident_before_},
             {"elements", static_cast<double>(elements)}};
   }
 
- private:
+ protected:
   /// Not the model's own loss, which would leave oneDNN's compiled kernels on the heap.
   void step() {
     std::vector<at::Tensor> sums;
@@ -53,15 +73,48 @@ class State final : public Workload {
 
   World world_;
   double heap_before_;
+  double resident_before_;
   std::shared_ptr<reference_models::Vocoder> model_;
   torch::optim::Adam optimizer_;
   Plugin plugin_;
+};
+
+class Traffic final : public State {
+ public:
+  using State::State;
+
+  Sample sample() override {
+    std::map<at::ScalarType, std::int64_t> elements;
+    for (const auto& parameter : model_->parameters())
+      elements[parameter.scalar_type()] += parameter.numel();
+    const auto all_reduce = [&] {
+      for (const auto& [dtype, count] : elements) world_.all_reduce(at::zeros({count}, dtype));
+    };
+    const double start = now();
+    const double step_bytes = sent_in([this] { step(); });
+    return {{"seconds", now() - start},
+            {"step_bytes", step_bytes},
+            {"all_reduce_bytes", sent_in(all_reduce)}};
+  }
+
+ private:
+  double sent_in(const std::function<void()>& action) {
+    const double before = sent_bytes();
+    action();
+    // Until the others have it, some may still lie in a socket's buffer.
+    world_.barrier();
+    return sent_bytes() - before;
+  }
 };
 
 }  // namespace
 
 std::unique_ptr<Workload> make_state(const Job& job) {
   return std::make_unique<State>(job);
+}
+
+std::unique_ptr<Workload> make_traffic(const Job& job) {
+  return std::make_unique<Traffic>(job);
 }
 
 }  // namespace lockstep::benchmarks

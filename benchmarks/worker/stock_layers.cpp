@@ -16,32 +16,37 @@ namespace nn = torch::nn;
 
 /// ../peer/worker.py has the same, with these sizes.
 struct Transformer : nn::Module {
-  static constexpr std::int64_t kWords = 32, kWidth = 8, kHeads = 2, kLayers = 12;
+  static constexpr std::int64_t kWords = 32, kHeads = 2, kLayers = 12;
+
+  explicit Transformer(std::int64_t features) : width(features) {}
 
   at::Tensor loss(const at::Tensor& words) {
     const at::Tensor scores = head(encoder(embedding(words)));
     return nn::functional::cross_entropy(scores.flatten(0, 1), words.flatten());
   }
 
-  nn::Embedding embedding = register_module("embedding", nn::Embedding(kWords, kWidth));
+  std::int64_t width;
+  nn::Embedding embedding = register_module("embedding", nn::Embedding(kWords, width));
   nn::TransformerEncoder encoder = register_module(
-      "encoder", nn::TransformerEncoder(nn::TransformerEncoderOptions(
-                     nn::TransformerEncoderLayerOptions(kWidth, kHeads).dim_feedforward(2 * kWidth),
-                     kLayers)));
-  nn::Linear head = register_module("head", nn::Linear(kWidth, kWords));
+      "encoder",
+      nn::TransformerEncoder(nn::TransformerEncoderOptions(
+          nn::TransformerEncoderLayerOptions(width, kHeads).dim_feedforward(2 * width), kLayers)));
+  nn::Linear head = register_module("head", nn::Linear(width, kWords));
 };
 
 class StockLayers final : public Workload {
  public:
   explicit StockLayers(const Job& job)
       : world_(make_world(job)),
-        words_(at::randint(Transformer::kWords, {4, 2}, at::device(job.device).dtype(at::kLong))) {
+        words_(at::randint(Transformer::kWords, {4, 2}, at::device(job.device).dtype(at::kLong))),
+        model_(job.width) {
     model_.to(job.device);
     plugin_ =
         std::make_unique<Plugin>(world_, model_, optimizer_,
                                  PluginOptions{.opt_level = job.half ? OptLevel::O2 : OptLevel::O1,
                                                .half_dtype = at::kBFloat16,
-                                               .max_grad_norm = 1.0});
+                                               .max_grad_norm = 1.0,
+                                               .shard_gradients = job.shard_gradients});
   }
 
   Sample sample() override {

@@ -4,6 +4,7 @@
 #include <lockstep/reference_models/flowavenet.h>
 #include <torch/optim/optimizer.h>
 
+#include <functional>
 #include <map>
 #include <memory>
 #include <string>
@@ -18,6 +19,8 @@ struct Job {
   reference_models::ModelConfig model{};
   bool half = false;
   bool sharded = false;
+  bool shard_gradients = false;
+  bool recompute = false;
   bool compact_masters = false;
   bool compact_moments = false;
   /// "adam", "rmsprop" or "lamb".
@@ -41,6 +44,8 @@ struct Job {
   double lr = 0;
   std::int64_t clips = 1;
   std::int64_t frames = 0;
+  /// Of the transformer.
+  std::int64_t width = 0;
   std::int64_t tensors = 0;
   std::int64_t elements = 0;
   /// A file through which the ranks of stock LibTorch meet.
@@ -67,6 +72,8 @@ std::unique_ptr<Workload> make_stock_layers(const Job& job);
 std::unique_ptr<Workload> make_bookkeeping(const Job& job);
 /// The growth of the CPU's heap from making the model and training it at O2.
 std::unique_ptr<Workload> make_state(const Job& job);
+/// The bytes that such a step sends, and that an all-reduce of its gradients does.
+std::unique_ptr<Workload> make_traffic(const Job& job);
 /// How long a save keeps the loop waiting. The model is `tensors` tiny ones, if any.
 std::unique_ptr<Workload> make_saves(const Job& job);
 /// The peaks of a process that resumes, steps, saves and destroys its plugin.
@@ -80,6 +87,12 @@ std::unique_ptr<Workload> make_checksums(const Job& job);
 
 /// The time in seconds, after waiting for `device`.
 double now(c10::Device device = at::kCPU);
+
+/// A number of this process's, from /proc.
+double own_count(const char* file, const std::string& key);
+
+/// The most bytes that are resident during `action`.
+double peak_in(const std::function<void()>& action);
 
 World make_world(const Job& job);
 

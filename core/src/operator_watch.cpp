@@ -10,8 +10,6 @@
 namespace lockstep::detail {
 namespace {
 
-// A key that lies below autograd, and that only Python's tracing would otherwise use.
-constexpr auto kKey = c10::DispatchKey::Fake;
 // Autograd carries debug info, like dispatch keys and callbacks, into its own threads.
 const auto kKind = c10::DebugInfoKind::MOBILE_RUNTIME_INFO;
 
@@ -20,25 +18,26 @@ struct Watcher : c10::DebugInfoBase, std::enable_shared_from_this<Watcher> {
     return dynamic_cast<Watcher*>(c10::ThreadLocalDebugInfo::get(kKind));
   }
 
-  static void show(const Operation& operation) {
+  static void show(const Operation& operation, SeeOperation Watcher::*to = &Watcher::see) {
     for (Watcher* watcher = current(); watcher != nullptr; watcher = watcher->outer.get()) {
       const std::lock_guard lock(watcher->mutex);
-      if (watcher->see) watcher->see(operation);
+      if (watcher->*to) (watcher->*to)(operation);
     }
   }
 
   std::mutex mutex;
   /// Emptied when the watch ends, since a back end's thread may keep this for longer.
-  std::function<void(const Operation&)> see;
+  SeeOperation see, foresee;
   std::shared_ptr<Watcher> outer;
 };
 
 void show_operator(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
                    torch::jit::Stack* stack) {
-  const c10::impl::ExcludeDispatchKeyGuard only_outermost(kKey);
+  const c10::impl::ExcludeDispatchKeyGuard only_outermost(kWatchKey);
   const auto& schema = op.schema();
   const auto arguments = torch::jit::last(*stack, schema.arguments().size()).vec();
-  op.redispatchBoxed(keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kKey), stack);
+  Watcher::show({schema.name(), &op, arguments}, &Watcher::foresee);
+  op.redispatchBoxed(keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kWatchKey), stack);
   const auto results = torch::jit::last(*stack, schema.returns().size());
   Watcher::show(
       {schema.name(), &op, {arguments.data(), arguments.size()}, {results.data(), results.size()}});
@@ -52,13 +51,14 @@ std::unique_ptr<at::ObserverContext> show_own(const at::RecordFunction& scope) {
 }
 
 struct Watch {
-  explicit Watch(std::function<void(const Operation&)> see) {
+  Watch(SeeOperation see, SeeOperation foresee) {
     static const auto fallback = [] {
       auto library = MAKE_TORCH_LIBRARY_IMPL(_, Fake);
       library.fallback(torch::CppFunction::makeFromBoxedFunction<&show_operator>());
       return library;
     }();
     watcher->see = std::move(see);
+    watcher->foresee = std::move(foresee);
     if (Watcher* outer = Watcher::current()) {
       watcher->outer = outer->shared_from_this();
     } else {
@@ -72,13 +72,13 @@ struct Watch {
   ~Watch() {
     if (callback) at::removeCallback(*callback);
     const std::lock_guard lock(watcher->mutex);
-    watcher->see = nullptr;
+    watcher->see = watcher->foresee = nullptr;
   }
 
   std::shared_ptr<Watcher> watcher = std::make_shared<Watcher>();
   std::optional<at::CallbackHandle> callback;
   std::optional<c10::DebugInfoGuard> info;
-  c10::impl::IncludeDispatchKeyGuard key{kKey};
+  c10::impl::IncludeDispatchKeyGuard key{kWatchKey};
 };
 
 bool has_mask(const c10::IValue& indices) {
@@ -113,8 +113,10 @@ bool Operation::reads_values() const {
          name == "aten::_linalg_check_errors";
 }
 
-Scope watch_operators(std::function<void(const Operation&)> see) {
-  return Scope([watch = std::make_shared<Watch>(std::move(see))]() mutable { watch.reset(); });
+Scope watch_operators(SeeOperation see, SeeOperation foresee) {
+  return Scope([watch = std::make_shared<Watch>(std::move(see), std::move(foresee))]() mutable {
+    watch.reset();
+  });
 }
 
 }  // namespace lockstep::detail

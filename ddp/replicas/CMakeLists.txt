@@ -1,6 +1,6 @@
 lockstep_add_module(ddp
-  alignment.cpp distributed_data_parallel.cpp drift_guard.cpp exchange.cpp guards.cpp reducer.cpp
-  replicas.cpp sampler_guard.cpp step_header.cpp random/random_streams.cpp
+  alignment.cpp distributed_data_parallel.cpp drift_guard.cpp exchange.cpp fold.cpp guards.cpp
+  reducer.cpp replicas.cpp sampler_guard.cpp step_header.cpp random/random_streams.cpp
   reports/name_patterns.cpp reports/pace_report.cpp reports/unused_report.cpp)
 target_include_directories(lockstep_ddp PRIVATE . ../world)
 target_link_libraries(lockstep_ddp PUBLIC lockstep::world lockstep::training)

@@ -11,6 +11,12 @@ namespace lockstep::detail {
 
 namespace {
 
+/// On their way at once. Each has two buffers of a bucket's size.
+constexpr std::size_t kMostFolds = 2;
+
+/// Added to a parameter's count of ranks with a gradient, by each whose gradient was late.
+constexpr std::int64_t kLate = std::int64_t{1} << 32U;
+
 /// Dividing before the sum keeps it finite. In fp16 the division must also be exact, since shares
 /// of the largest values that were rounded up would still overflow.
 double early_divisor(const at::Tensor& wire, int ranks) {
@@ -22,11 +28,21 @@ double early_divisor(const at::Tensor& wire, int ranks) {
 
 void Reducer::plan() {
   planned_ = layout_.hash();
-  buckets_.clear();
   arrivals_.assign(parameters_.size(), {});
-  buckets_.resize(layout_.buckets().size());
+  buckets_ = std::vector<Bucket>(layout_.buckets().size());
   order_.resize(buckets_.size());
   std::iota(order_.begin(), order_.end(), 0);
+  needs_guess_ = layout_.folds();
+}
+
+/// Gradients that are folded cannot wait for a better order, since a wrong one would hold them all.
+void Reducer::guess_order(const std::vector<std::int64_t>& times) {
+  std::vector<std::int64_t> ready_at(buckets_.size());
+  for (const std::size_t i : layout_.managed())
+    ready_at[layout_[i].bucket] = std::max(ready_at[layout_[i].bucket], times[i]);
+  channel_.reduce_numbers(ready_at, ReduceOp::sum);
+  needs_guess_ = false;
+  std::ranges::stable_sort(order_, {}, [&](std::size_t b) { return ready_at[b]; });
 }
 
 std::vector<std::int64_t> Reducer::bucket_order() {
@@ -44,6 +60,7 @@ void Reducer::set_bucket_order(const std::vector<std::int64_t>& main,
   const std::vector<std::size_t> order(main.begin(), main.begin() + std::ssize(order_));
   if (!std::is_permutation(order.begin(), order.end(), order_.begin())) return;
   order_ = order;
+  needs_guess_ = false;
   for (std::size_t k = 0; k < managed.size(); ++k) {
     arrivals_[managed[k]].nested = std::clamp<std::int64_t>(own[order_.size() + k], 0, INT32_MAX);
   }
@@ -68,7 +85,8 @@ void Reducer::run(const std::function<void(BackwardListener*)>& backward) {
   }
   const c10::AutoGradMode no_grad(false);
   try {
-    while (sent_ < order_.size()) send(order_[sent_++]);
+    if (needs_guess_) guess_order(std::vector<std::int64_t>(parameters_.size()));
+    for (; sent_ < order_.size(); ++sent_) send(order_[sent_]);
     failure = close(failure);
   } catch (...) {
     // The others wait for a bucket, or for the closing message.
@@ -79,6 +97,7 @@ void Reducer::run(const std::function<void(BackwardListener*)>& backward) {
 
 void Reducer::begin() {
   if (std::exchange(begun_, true)) return;
+  if (needs_guess_) guess_order(passes_.expected_times());
   for (const std::size_t i : layout_.managed()) {
     Arrivals& arrivals = arrivals_[i];
     arrivals.in_graph = passes_.is_in_graph(i);
@@ -117,16 +136,24 @@ void Reducer::send_ready() {
 void Reducer::send(std::size_t number) {
   Bucket& bucket = buckets_[number];
   const Layout::Bucket& place = layout_.buckets()[number];
+  if (layout_.folds()) {
+    if (sent_ >= kMostFolds) receive(buckets_[order_[sent_ - kMostFolds]]);
+    bucket.fold.emplace(channel_, work_, place.members);
+    return;
+  }
   const at::Tensor& values = bucket.values =
       gradients_.buffers()[place.buffer].narrow(0, place.run.begin, place.run.size);
   const auto own = values.scalar_type();
-  const auto type = own == c10::kDouble ? own : wire_dtype_.value_or(own);
+  const auto type =
+      own == c10::kDouble ? own : work_.config.options.distributed.wire_dtype.value_or(own);
   bucket.wire = type == own ? values : at::empty(values.sizes(), values.options().dtype(type));
   gradients_.pack(place, bucket.wire, early_divisor(bucket.wire, channel_.size()));
   if (values.numel() > 0) bucket.transfer = channel_.start_all_reduce(bucket.wire, ReduceOp::sum);
 }
 
 void Reducer::receive(Bucket& bucket) {
+  if (bucket.fold) bucket.fold->finish();
+  bucket.fold.reset();
   if (!bucket.transfer) return;
   channel_.wait(std::move(bucket.transfer));
   if (const double divisor = early_divisor(bucket.wire, channel_.size());
@@ -143,12 +170,10 @@ void Reducer::receive(Bucket& bucket) {
 
 /// Returns what all ranks are to throw, if anything.
 std::exception_ptr Reducer::close(const std::exception_ptr& failure) {
-  // One sum carries: failures; for each bucket, lateness and when it was ready; for each
-  // parameter, a gradient.
+  // One sum carries: failures; for each bucket, when it was ready; for each parameter, a gradient.
   const std::size_t count = buckets_.size();
-  std::vector<std::int64_t> message(1 + 2 * count + arrivals_.size());
-  const auto late = message.begin() + 1;
-  const auto ready_at = late + static_cast<std::ptrdiff_t>(count);
+  std::vector<std::int64_t> message(1 + count + arrivals_.size());
+  const auto ready_at = message.begin() + 1;
   const auto present = ready_at + static_cast<std::ptrdiff_t>(count);
   const auto at = [](auto start, std::size_t index) -> std::int64_t& {
     return start[static_cast<std::ptrdiff_t>(index)];
@@ -157,9 +182,7 @@ std::exception_ptr Reducer::close(const std::exception_ptr& failure) {
   for (std::size_t b = 0; b < count; ++b) at(ready_at, b) = buckets_[b].ready_at;
   for (const std::size_t i : layout_.managed()) {
     Arrivals& arrivals = arrivals_[i];
-    const bool is_late = gradients_.is_late(i);
-    if (is_late) at(late, layout_[i].bucket) = 1;
-    at(present, i) = is_late || gradients_.slot(i).present() ? 1 : 0;
+    at(present, i) = gradients_.is_late(i) ? kLate : gradients_.slot(i).present() ? 1 : 0;
     if (begun_ && !failure) {
       arrivals.nested = std::max<std::int64_t>(0, arrivals.count - (arrivals.in_graph ? 1 : 0));
     }
@@ -173,7 +196,10 @@ std::exception_ptr Reducer::close(const std::exception_ptr& failure) {
   }
 
   for (const std::size_t b : order_) {
-    if (at(late, b) != 0) send(b);
+    Indices late;
+    std::ranges::copy_if(layout_.buckets()[b].members, std::back_inserter(late),
+                         [&](std::size_t i) { return at(present, i) >= kLate; });
+    if (!late.empty()) layout_.folds() ? Fold(channel_, work_, late).finish() : send(b);
   }
   for (const std::size_t b : order_) receive(buckets_[b]);
   gradients_.end_round({present, message.end()});

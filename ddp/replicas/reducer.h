@@ -8,6 +8,8 @@
 // then says which parameters got a gradient on any rank, and which buckets got one after they had
 // left. Those are added and sent again; averaging an average adds only rounding. So what a rank
 // expects is a guess that decides speed, and never the result.
+//
+// If the layout folds, a bucket travels as in Note [Fold], and a late gradient travels alone.
 
 #include <lockstep/training/detail/step/workspace.h>
 
@@ -16,19 +18,20 @@
 #include <memory>
 #include <vector>
 
+#include "fold.h"
 #include "protocol/channel.h"
 
 namespace lockstep::detail {
 
 class Reducer : private BackwardListener {
  public:
-  Reducer(Channel& channel, Workspace& work, std::optional<c10::ScalarType> wire_dtype)
+  Reducer(Channel& channel, Workspace& work)
       : channel_(channel),
+        work_(work),
         parameters_(work.parameters),
         layout_(work.layout),
         gradients_(work.gradients),
-        passes_(work.passes),
-        wire_dtype_(wire_dtype) {}
+        passes_(work.passes) {}
 
   /// Runs a round whose header has been agreed, around `backward` if this rank has one. If that
   /// throws on any rank, all throw.
@@ -47,6 +50,8 @@ class Reducer : private BackwardListener {
     /// What travels, which is `values` unless the wire has another type.
     at::Tensor wire;
     std::unique_ptr<Transfer> transfer;
+    /// In place of those three.
+    std::optional<Fold> fold;
     /// Gradients still expected in this round.
     std::int64_t awaited = 0;
     /// When its last gradient came, counted in arrivals.
@@ -60,6 +65,7 @@ class Reducer : private BackwardListener {
   };
 
   void plan();
+  void guess_order(const std::vector<std::int64_t>& times);
   void begin() override;
   void arrived(std::size_t index) override;
   void replayed(const std::vector<Signal>& buckets) override;
@@ -69,17 +75,18 @@ class Reducer : private BackwardListener {
   std::exception_ptr close(const std::exception_ptr& failure);
 
   Channel& channel_;
+  Workspace& work_;
   const Parameters& parameters_;
   const Layout& layout_;
   Gradients& gradients_;
   const BackwardPasses& passes_;
-  std::optional<c10::ScalarType> wire_dtype_;
 
   /// The layout that the rest is for.
   std::uint64_t planned_ = 0;
   std::vector<Bucket> buckets_;
   /// The order of sending. Unlike the buckets' bounds it does not affect rounding, so it is learnt.
   std::vector<std::size_t> order_;
+  bool needs_guess_ = false;
   std::vector<Arrivals> arrivals_;
   std::size_t sent_ = 0;
   std::int64_t clock_ = 0;

@@ -323,7 +323,7 @@ class WorldReplicas final : public Replicas {
   const ddp::Options& options_ = work.config.options.distributed;
   Channel& channel_ = WorldAccess::channel(world_);
   Parameters& parameters_ = work.parameters;
-  Reducer reducer_{channel_, work, options_.wire_dtype};
+  Reducer reducer_{channel_, work};
   DriftGuard drift_{world_, parameters_};
   UnusedReport unused_{channel_, work, options_.report_unused_at};
   PaceReport pace_{channel_};

@@ -2,6 +2,7 @@
 
 #include <memory>
 
+#include "math/reduction.h"
 #include "plan.h"
 
 namespace lockstep::kernels {
@@ -15,6 +16,10 @@ class Backend {
   virtual ~Backend() = default;
 
   virtual void measure(const Plan& plan, const Decision& decision, Status* status) = 0;
+  /// The same in two halves. The first writes a Partial for each of the plan's own chunks.
+  virtual void measure_parts(const Plan& plan, Norm norm, Partial* sums) = 0;
+  virtual void conclude(std::span<const Partial> sums, const Decision& decision,
+                        Status* status) = 0;
   /// Writes the Squares of the plan's own chunks. update() reads those of whole parameters.
   virtual void probe(const Plan& plan, const Status* status, double clip_value, Squares* sums) = 0;
   virtual void update(const Plan& plan, const Status* status, double clip_value,

@@ -67,19 +67,29 @@ const at::Tensor& Passes::status() const {
   return impl_->status;
 }
 
-void Passes::measure(std::span<const Segment> segments, const Decision& decision) {
+void Passes::measure(std::span<const Segment> segments, const Decision& decision,
+                     const AddUp& add_up) {
   RECORD_USER_SCOPE("lockstep::measure");
-  impl_->backend->measure(impl_->plan.for_reading(segments), decision, impl_->status_data());
+  if (!add_up)
+    return impl_->backend->measure(impl_->plan.for_reading(segments), decision,
+                                   impl_->status_data());
+  const Plan& plan = impl_->plan.for_parts(segments);
+  // Each chunk is one rank's, so the sum over ranks only adds zeros, and rounds nothing.
+  const at::Tensor sums = at::zeros({2 * plan.sums()}, impl_->status.options());
+  auto* partials = static_cast<Partial*>(sums.data_ptr());
+  impl_->backend->measure_parts(plan, decision.norm, partials);
+  add_up(sums);
+  impl_->backend->conclude({partials, static_cast<std::size_t>(plan.sums())}, decision,
+                           impl_->status_data());
 }
 
 void Passes::update(std::span<const Segment> segments, std::span<const Recipe> recipes,
-                    double clip_value, const std::function<void(const at::Tensor&)>& add_up) {
+                    double clip_value, const AddUp& add_up) {
   RECORD_USER_SCOPE("lockstep::update");
   const Plan& plan = impl_->plan.for_update(segments, recipes);
   at::Tensor sums;
   Squares* squares = nullptr;
   if (plan.sums() > 0) {
-    // Each chunk is one rank's, so the sum over ranks only adds zeros, and rounds nothing.
     sums = at::zeros({2 * plan.sums()}, impl_->status.options());
     squares = static_cast<Squares*>(sums.data_ptr());
     impl_->backend->probe(plan, impl_->status_data(), clip_value, squares);

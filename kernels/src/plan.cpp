@@ -21,6 +21,18 @@ const Plan& Plan::for_reading(std::span<const Segment> segments) {
   return *this;
 }
 
+const Plan& Plan::for_parts(std::span<const Segment> segments) {
+  clear();
+  for (const Segment& segment : segments) give_sums(append(segment));
+  return *this;
+}
+
+void Plan::give_sums(Task& task) {
+  task.first_sum = static_cast<std::int32_t>(sums_);
+  sums_ += sums_of(task);
+  require(task.size == 0 || task.before % kChunkSize == 0, "does not start at a chunk");
+}
+
 const Plan& Plan::for_update(std::span<const Segment> segments, std::span<const Recipe> recipes) {
   clear();
   recipes_ = recipes;
@@ -30,10 +42,7 @@ const Plan& Plan::for_update(std::span<const Segment> segments, std::span<const 
     const Recipe& recipe = recipes[task.recipe];
     Rules::with(recipe.rule, [&]<class Rule>(Rule) {
       require(Rule::kCodes || !task.coded, "is coded, which its optimizer does not allow");
-      if (!Rule::kNeedsNorms) return;
-      task.first_sum = static_cast<std::int32_t>(sums_);
-      sums_ += sums_of(task);
-      require(task.size == 0 || task.before % kChunkSize == 0, "does not start at a chunk");
+      if (Rule::kNeedsNorms) give_sums(task);
     });
     if (task.size == 0) continue;
     require(task.weight != nullptr, "has no weight");

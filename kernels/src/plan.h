@@ -15,6 +15,7 @@ namespace lockstep::kernels {
 class Plan {
  public:
   const Plan& for_reading(std::span<const Segment> segments);
+  const Plan& for_parts(std::span<const Segment> segments);
   const Plan& for_update(std::span<const Segment> segments, std::span<const Recipe> recipes);
   const Plan& for_recode(const Segment& segment, const Recoding& plain);
   const Plan& for_rescale(std::span<const Segment> segments);
@@ -25,7 +26,7 @@ class Plan {
   std::span<const Task> tasks() const { return {tasks_.data(), count_}; }
   std::int64_t chunks() const { return chunks_; }
   std::int64_t elements() const { return elements_; }
-  /// These are an update's. It needs so many Squares.
+  /// These are an update's. It needs so many Squares, as a plan for parts does Partials.
   std::span<const Recipe> recipes() const { return recipes_; }
   std::int64_t sums() const { return sums_; }
   /// A bit for each variant that some task with elements has.
@@ -34,6 +35,7 @@ class Plan {
  private:
   void clear();
   Task& append(const Segment& segment, bool needs_source = true);
+  void give_sums(Task& task);
   void check_forms(const Task& task) const;
   void require(bool condition, const char* fault) const {
     if (!condition) refuse(fault);

@@ -30,7 +30,7 @@ LOCKSTEP_INLINE constexpr int variant_of(int rule, Form form) {
 struct Task : Segment {
   std::int64_t first_chunk = 0;
   std::int64_t first_element = 0;
-  /// Where the Squares of its parameter's chunks start, or -1 if its rule needs no norms.
+  /// Where the sums of its parameter's chunks start, or -1 if there are none.
   std::int32_t first_sum = -1;
   Type onto_type = Type::f32;
   /// Only in an update.
@@ -53,7 +53,7 @@ LOCKSTEP_INLINE Range range_of(const Task& task, std::int64_t chunk) {
   return {begin, task.size - begin < kChunkSize ? task.size : begin + kChunkSize};
 }
 
-/// Where the Squares of that range go.
+/// Where the sums of that range go.
 LOCKSTEP_INLINE std::int64_t sum_at(const Task& task, Range range) {
   return task.first_sum + (task.before + range.begin) / kChunkSize;
 }

@@ -225,6 +225,7 @@ std::vector<std::pair<std::string, at::Tensor>> Plugin::named_buffers() const {
 }
 
 at::Tensor Plugin::grad_norms() {
+  impl().step.require_whole_gradients("grad_norms()");
   detail::require(impl().step.has_final_gradients(),
                   "the gradients are not final; call finalize_gradients() first, or use an "
                   "on_gradients hook");

@@ -88,6 +88,7 @@ HookHandle Plugin::before_step(std::function<void()> hook) {
 }
 
 HookHandle Plugin::on_gradients(std::function<void()> hook) {
+  impl().step.require_whole_gradients("an on_gradients hook");
   return add_hook(impl().hooks.on_gradients, std::move(hook));
 }
 

@@ -21,6 +21,18 @@ int complain(Console& console, const std::string& message, ExitStatus status) {
   return status;
 }
 
+/// By its words, since another rank's failure comes as text.
+std::string with_remedies(const std::string& failure) {
+  const auto says = [&](const char* words) { return failure.find(words) != std::string::npos; };
+  if (!says("out of memory") && !says("can't allocate memory") && !says("bad_alloc"))
+    return failure;
+  return "out of memory. To train in less, give --recompute, a larger --accumulate, fewer "
+         "--frames, "
+         "--opt-level O2 with --compact-masters and --compact-moments, or on several ranks "
+         "--shard-gradients. To synthesize in less, give fewer --chunk-frames. The cause was: " +
+         failure;
+}
+
 /// Nothing for "auto".
 std::optional<c10::DeviceType> take_device(Arguments& arguments) {
   const std::string name = lowercase(arguments.take("device").value_or("auto"));
@@ -241,8 +253,8 @@ int main(int argc, char** argv) {
   } catch (const lockstep::UsageError& error) {
     return complain(console, error.what(), kBadInput);
   } catch (const c10::Error& error) {
-    return complain(console, error.what_without_backtrace(), kFailure);
+    return complain(console, with_remedies(error.what_without_backtrace()), kFailure);
   } catch (const std::exception& error) {
-    return complain(console, error.what(), kFailure);
+    return complain(console, with_remedies(error.what()), kFailure);
   }
 }

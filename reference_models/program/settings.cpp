@@ -212,8 +212,12 @@ std::vector<Setting> setting_table(Settings& s) {
        "fp32; autocast; half weights with fp32 masters; all half", kFree},
       {"Precision", "dtype", ChoiceField{&s.dtype, {"auto", "bf16", "fp16"}},
        "The half type", kFree},
+      {"Precision", "recompute", FlagField{&s.recompute},
+       "Compute each flow again in backward, to save memory", kFree},
       {"Precision", "shard-optimizer", FlagField{&s.shard_optimizer},
        "Keep 1/N of the masters and moments on each rank", kFree | kTrainOnly},
+      {"Precision", "shard-gradients", FlagField{&s.shard_gradients},
+       "The same, and 1/N of the gradients", kFree | kTrainOnly},
       {"Precision", "compact-masters", FlagField{&s.compact_masters},
        "Keep a master as its bf16 weight and 2 more bytes", kFree | kTrainOnly},
       {"Precision", "compact-moments", FlagField{&s.compact_moments},
@@ -330,6 +334,10 @@ Settings resolve_settings(const OptionValues& given) {
 }
 
 OptionValues with_tuned_defaults(OptionValues given, c10::DeviceType device) {
+  // A graph needs whole gradients.
+  if (const auto sharded = given.find("shard-gradients");
+      sharded != given.end() && parse_flag(sharded->first, sharded->second))
+    given.emplace("capture", "false");
   if (device == c10::kCUDA) given.insert(kGpuDefaults.begin(), kGpuDefaults.end());
   return given;
 }

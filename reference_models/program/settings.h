@@ -37,7 +37,9 @@ struct Settings {
 
   std::string opt_level = "O0";
   std::string dtype = "auto";
+  bool recompute = false;
   bool shard_optimizer = false;
+  bool shard_gradients = false;
   bool compact_masters = false;
   bool compact_moments = false;
   bool capture = false;

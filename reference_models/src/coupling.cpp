@@ -1,6 +1,7 @@
 #include "coupling.h"
 
 #include <ATen/ops/empty.h>
+#include <lockstep/training/recompute.h>
 #include <torch/csrc/autograd/custom_function.h>
 
 #include "fused/launch.h"
@@ -215,6 +216,14 @@ Coupled couple(std::span<const Coupling> couplings, const at::Tensor& x,
                                             at::TensorList(parameters), at::TensorList(locs),
                                             at::TensorList(scales));
   return {results[0], results[1], results[2]};
+}
+
+Coupled couple_for_loss(bool recomputes, const std::vector<Coupling>& couplings,
+                        const at::Tensor& x, const at::Tensor& condition, CouplingForm form) {
+  const auto body = [couplings, form](const at::Tensor& signal, const at::Tensor& given) {
+    return couple(couplings, signal, given, form);
+  };
+  return recomputes ? recompute(body, x, condition) : body(x, condition);
 }
 
 bool couples_together(const at::Tensor& x) {

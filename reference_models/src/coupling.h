@@ -45,6 +45,10 @@ inline Coupled couple(const GatedNetwork& network, const at::Tensor& x, const at
   return couple(std::array{Coupling{&network, first_condition}}, x, condition, form);
 }
 
+/// The same for a likelihood, whose backward may compute it again.
+Coupled couple_for_loss(bool recomputes, const std::vector<Coupling>& couplings,
+                        const at::Tensor& x, const at::Tensor& condition, CouplingForm form);
+
 /// Whether couplings on `x` are better given to one call than to a call each. One call has fewer
 /// launches, but holds more memory, and its gradients are all ready only at its end.
 bool couples_together(const at::Tensor& x);

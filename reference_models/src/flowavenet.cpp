@@ -127,7 +127,7 @@ FloWaveNet::Likelihood FloWaveNet::likelihood(const at::Tensor& audio, const at:
       if (initialize) flow.actnorm.initialize(x);
       waiting.push_back(flow.actnorm.before(flow.coupling, first_condition(condition, f)));
       if (together && f + 1 < block.flows.size()) continue;
-      const auto coupled = detail::couple(waiting, x, condition, kFlow);
+      const auto coupled = detail::couple_for_loss(recomputes, waiting, x, condition, kFlow);
       waiting.clear();
       x = coupled.signal;
       condition = coupled.condition;
@@ -135,7 +135,8 @@ FloWaveNet::Likelihood FloWaveNet::likelihood(const at::Tensor& audio, const at:
     }
     if (block.flows.size() % 2 == 1) condition = swap_halves(condition);
     if (block.prior) {
-      const auto standardized = detail::couple(*block.prior, x, condition, kPrior);
+      const auto standardized =
+          detail::couple_for_loss(recomputes, {{&*block.prior}}, x, condition, kPrior);
       const auto halves = standardized.signal.chunk(2);
       x = halves[0];
       condition = standardized.condition;

@@ -140,7 +140,8 @@ WaveGlow::Encoding WaveGlow::encode(const at::Tensor& audio, const at::Tensor& m
       x = parts[1];
     }
     const auto mixing = flow.mixing.squeeze(2).to(precision.likelihood);
-    const auto coupled = detail::couple(flow.coupling, mix_channels(mixing, x), condition, {});
+    const auto coupled = detail::couple_for_loss(recomputes, {{&flow.coupling}},
+                                                 mix_channels(mixing, x), condition, {});
     x = coupled.signal;
     condition = coupled.condition;
     coupling_logdets.push_back(coupled.logdet);

@@ -44,6 +44,8 @@ std::vector<std::pair<const char*, Edit>> edits() {
            [](T w, T, K) {
              w.data().index_put_({1, 2}, 0).index_put_({w > 0.3}, 0.25);
            }},
+          {"half mask", [](T w, T, K) { w.mul_((w.abs() > 0.05).to(w.scalar_type())); }},
+          {"fp32 copy", [](T w, T, K) { w.copy_(w.to(c10::kFloat).clone().mul_(0.999)); }},
           {"norm", [](T w, T, K) { w.div_(w.norm(2, 1, true).pow(1e-3)); }},
           {"item", [](T w, T, K) { w[0].fill_(w[1][1].item()); }},
           {"undone",
@@ -228,6 +230,36 @@ TEST(HostWeights, WhatWouldPassThroughHalfIsRefusedAndChangesNothing) {
   amp.backward(weight.sum());
   weight.grad().add_(weight.data(), 0.5);
   EXPECT_TRUE(amp.step().applied()) << "weight decay by hand is as precise as its gradient";
+}
+
+TEST(HostWeights, AWriteThatWouldBeLostOrWhoseNumberWasRoundedIsRefused) {
+  Net net(1);
+  optim::SGD optimizer(net.parameters(), 1e-3);
+  amp::Amp amp(net, optimizer, kBf16Masters);
+  amp_steps(amp, net, 0, 1);
+  at::Tensor w = net.weights[0].detach();
+  const at::Tensor before = w.to(c10::kFloat);
+  const at::Tensor factor = at::full({}, 0.999, w.options());
+  const std::vector<std::pair<const char*, std::function<void()>>> writes{
+      {"would be lost", [&] { w.to(c10::kFloat).mul_(0.999); }},
+      {"would be lost", [&] { w.to(before.options())[1].data().zero_(); }},
+      {"would be lost", [&] { w.type_as(before).add_(1); }},
+      {"would be lost", [&] { amp.forward([&] { w.to(c10::kFloat).zero_(); }); }},
+      {"0.999 is 1", [&] { w.mul_(factor); }},
+      {"0.999 is 1", [&] { w.div_(at::ones(w.sizes(), w.options()) * 1.001); }},
+      {"0.999 is 1", [&] { at::_foreach_mul_({w}, factor); }},
+      {"0.999 is 1", [&] { w.copy_(factor * w); }},
+      {"torch::tensor()", [&] { w.index_put_({1}, 0.1234); }},
+      {"torch::tensor()", [&] { w.index_put_({w > 0}, 1e-3); }}};
+  for (const auto& [cause, write] : writes)
+    EXPECT_THAT(thrown<UsageError>(write), mentions("'w0'", cause));
+  EXPECT_TRUE(w.equal(before));
+
+  w.to(c10::kFloat, false, true).zero_();
+  w.index_put_({1}, at::tensor(0.1234F)[0]);
+  EXPECT_EQ(w[1][0].item<float>(), 0.1234F);
+  amp.detach();
+  EXPECT_NO_THROW(before.zero_());
 }
 
 TEST(HostWeights, AViewThatOutlivesThePluginRefusesWrites) {

@@ -164,6 +164,7 @@ struct Trainer {
       : net(3, program.seed + life), optimizer(program.optimizer(net)) {
     PluginOptions options = program.options;
     options.shard_optimizer = program.rule != 3 && Dice{program.seed, life, -2}.one_in(2);
+    options.shard_gradients = options.shard_optimizer && Dice{program.seed, life, -3}.one_in(2);
     plugin.emplace(world, net, *optimizer, options);
     if (program.writes) plugin->unshard_masters();
     if (program.averages) average.emplace(*plugin, kDecay);
@@ -201,11 +202,12 @@ void run(Rank& rank, const Program& program) {
     const at::Tensor before = joined(oracle.masters.parameters());
     ASSERT_TRUE(joined(in_order(plugin.weights(), oracle.masters)).equal(before));
 
+    const auto loss = [&](const at::Tensor& x) { return trainer->net.loss(x); };
     bool applied = false;
     for (int micro = 0; micro < program.options.accumulation_steps; ++micro) {
       const at::Tensor x = program.data(rank.number, step, micro);
       plugin.backward(
-          plugin.forward([&] { return trainer->net.loss(x); }),
+          plugin.forward([&] { return program.seed % 3 == 0 ? recompute(loss, x) : loss(x); }),
           {.samples = program.counts_samples ? std::optional(x.size(0)) : std::nullopt});
       applied = plugin.step().applied();
     }

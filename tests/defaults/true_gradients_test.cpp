@@ -1,6 +1,7 @@
 // The loss scale never shows, and no overflow goes unseen.
 
 #include <torch/csrc/autograd/autograd.h>
+#include <torch/csrc/autograd/custom_function.h>
 #include <torch/optim/lbfgs.h>
 
 #include "defaults/twins.h"
@@ -51,6 +52,77 @@ RANKS_TEST(TrueGradients, AGraphThatTheHostSplitsStillHasTheScaleInside, .sizes 
   plugin.step();
   run.step_stock(run.stock.loss(whole_batch(rank.size, 0)));
   EXPECT_LE(run.error(), 1e-4);
+}
+
+using torch::autograd::AutogradContext;
+using torch::autograd::variable_list;
+using Map = std::function<at::Tensor(const at::Tensor&)>;
+
+/// The identity, with a backward of the host's own.
+struct Custom : torch::autograd::Function<Custom> {
+  static at::Tensor forward(AutogradContext* context, const at::Tensor& x, const Map* backward) {
+    context->saved_data["backward"] = reinterpret_cast<std::int64_t>(backward);
+    return x.clone();
+  }
+  static variable_list backward(AutogradContext* context, variable_list gradients) {
+    // NOLINTNEXTLINE(performance-no-int-to-ptr)
+    const auto* map = reinterpret_cast<const Map*>(context->saved_data["backward"].toInt());
+    return {(*map)(gradients[0]), {}};
+  }
+};
+
+RANKS_TEST(TrueGradients, SoDoThoseThatOnlyANestedBackwardReaches, .sizes = {1}) {
+  const auto run = [](const Net& net, const std::function<void(const at::Tensor&)>& backward) {
+    at::Tensor gain = seeded({kWidth}, 3).requires_grad_();
+    const Map nested = [&](const at::Tensor& gradient) {
+      const c10::AutoGradMode with_graph(true);
+      const at::Tensor input = at::ones_like(gradient).requires_grad_();
+      const at::Tensor inner = input * gain;
+      inner.register_hook([](const at::Tensor& grad) { return grad.clamp(-1e-3, 1e-3); });
+      (inner * 2).backward(gradient);
+      return input.grad();
+    };
+    backward(net.loss({1, 2}, Custom::apply(net.layer(0, batch(0, 0)), &nested)));
+    return gain.grad();
+  };
+  Twins twins;
+  Plugin plugin(rank.world(), twins.net, twins.sgd, {.loss_scale = LossScale::fixed(1024)});
+  const at::Tensor ours = run(twins.net, [&](const at::Tensor& loss) { plugin.backward(loss); });
+  plugin.step();
+  const at::Tensor stock = run(twins.stock, [&](const auto& loss) { twins.step_stock(loss); });
+  EXPECT_LE(relative_error(ours, stock), 1e-6);
+  EXPECT_LE(twins.error(), 1e-4);
+}
+
+RANKS_TEST(TrueGradients, ACustomBackwardThatDependsOnTheScaleIsRefused, .sizes = {1, 2}) {
+  using T = const at::Tensor&;
+  Plugin* current = nullptr;
+  const std::vector<Map> right{
+      [](T g) { return g.neg() * 0.5; }, [](T g) { return g.clamp_min(0); },
+      [](T g) { return at::where(g.isfinite(), g, at::zeros_like(g)); },
+      [](T g) { return g * at::ones_like(g).sigmoid() - g.mean(); },
+      [&](T g) { return (g / current->gradient_scale()).tanh() * current->gradient_scale(); }};
+  const std::vector<Map> wrong{
+      [](T g) { return g.clamp(-0.01, 0.01); }, [](T g) { return (2 * g).sign_(); },
+      [](T g) { return g / g.norm(); }, [](T g) { return g * (g.abs() > 1e-3); },
+      [](T g) { return g.norm().item<double>() > 1 ? g * 0 : g; }};
+  for (const auto* maps : {&right, &wrong}) {
+    for (const Map& map : *maps) {
+      Twins run;
+      Plugin plugin(rank.world(), run.net, run.sgd, {.loss_scale = LossScale::fixed(1024)});
+      current = &plugin;
+      const auto backward = [&] {
+        const at::Tensor hidden = run.net.layer(0, batch(rank.number, 0));
+        plugin.backward(run.net.loss({1, 2}, Custom::apply(hidden, &map)));
+      };
+      if (maps == &right) {
+        backward();
+      } else {
+        EXPECT_THAT(thrown<UsageError>(backward), mentions("Custom", "gradient_scale()"));
+      }
+      EXPECT_EQ(plugin.step().applied(), maps == &right);
+    }
+  }
 }
 
 RANKS_TEST(TrueGradients, AHookThatClampsMeansWhatItDoesInFp32, .sizes = {1, 2}) {

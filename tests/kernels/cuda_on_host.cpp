@@ -50,6 +50,18 @@ class CudaOnHost final : public Backend {
       partials.back() =
           combine(partials.back(), measure_thread<Scalar>(task, range, thread, decision.norm));
     });
+    conclude(partials, decision, status);
+  }
+
+  void measure_parts(const Plan& plan, Norm norm, Partial* sums) override {
+    run_grid(plan, 0, [&](const Task& task, Range range, int thread) {
+      Partial& sum = sums[sum_at(task, range)];
+      sum = combine(sum, measure_thread<Scalar>(task, range, thread, norm));
+    });
+  }
+
+  void conclude(std::span<const Partial> partials, const Decision& decision,
+                Status* status) override {
     Partial total{};
     for (int thread = 0; thread < kBlockThreads; ++thread) {
       total = combine(total, gather_thread(partials.data(), std::ssize(partials), thread));

@@ -167,18 +167,21 @@ RANKS_TEST(Edit, APlainBackwardThatThrowsLeavesWhatStockLibTorchDoes, .sizes = {
 }
 
 RANKS_TEST(Edit, SharpnessAwareSteps) {
-  const Scenario scenario{.work = [](const Turn& turn) {
-    const auto parameters = turn.net.parameters();
-    turn.backward(turn.net.loss(turn.data()), {.sync = false});
-    std::vector<at::Tensor> originals;
-    for (const auto& parameter : parameters) {
-      originals.push_back(parameter.detach().clone());
-      parameter.detach().add_(parameter.grad(), 0.05);
-    }
-    turn.optimizer.zero_grad();
-    turn.backward(turn.net.loss(turn.data()));
-    for (std::size_t i = 0; i < parameters.size(); ++i) parameters[i].detach().copy_(originals[i]);
-  }};
+  const Scenario scenario{.work =
+                              [](const Turn& turn) {
+                                const auto parameters = turn.net.parameters();
+                                turn.backward(turn.net.loss(turn.data()), {.sync = false});
+                                std::vector<at::Tensor> originals;
+                                for (const auto& parameter : parameters) {
+                                  originals.push_back(parameter.detach().clone());
+                                  parameter.detach().add_(parameter.grad(), 0.05);
+                                }
+                                turn.optimizer.zero_grad();
+                                turn.backward(turn.net.loss(turn.data()));
+                                for (std::size_t i = 0; i < parameters.size(); ++i)
+                                  parameters[i].detach().copy_(originals[i]);
+                              },
+                          .needs_whole_gradients = true};
   expect_equal_to_oracle(rank.world(), scenario);
 }
 

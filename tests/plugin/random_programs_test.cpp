@@ -24,6 +24,9 @@ struct Program {
     if (failure == Point::optimizer && (joins || front == Front::sharded_plugin))
       failure = Point::none;
     shrinks = front != Front::ddp && !(joins && failure == Point::on_update) && dice.one_in(3);
+    if (front != Front::ddp && failure != Point::optimizer && failure != Point::on_gradients &&
+        Dice{seed, -7}.one_in(2))
+      front = Front::sharded_gradients;
   }
 
   at::Tensor forward(const Turn& t, Dice& dice, at::Tensor x, int depth) const {
@@ -31,12 +34,12 @@ struct Program {
       const int choice = dice.below(8);
       if (choice == 0 && depth < 2) {
         const Dice inner{dice.below(1 << 30)};
-        x = recomputed(
-            [=, this, &t](const at::Tensor& y) {
-              Dice replay = inner;
-              return forward(t, replay, y, depth + 1);
-            },
-            x);
+        const auto piece = [=, this, &t](const at::Tensor& y) {
+          Dice replay = inner;
+          return forward(t, replay, y, depth + 1);
+        };
+        const bool by_lockstep = t.world != nullptr && Dice{seed, depth, -8}.one_in(2);
+        x = by_lockstep ? recompute(piece, x) : recomputed(piece, x);
       } else if (choice == 1) {
         const auto delay =
             std::chrono::microseconds(dice.below(1500) * (t.world != nullptr ? 1 : 0));
@@ -121,7 +124,7 @@ struct Program {
     constexpr std::array<std::int64_t, 5> kBucketBytes{4, 100, 200, 500, 1 << 20};
     return {.front = front,
             .strict = dice.one_in(2),
-            .inspect = dice.one_in(2),
+            .inspect = dice.one_in(2) && front != Front::sharded_gradients,
             .options = {.bucket_bytes = kBucketBytes.at(dice.below(5)),
                         .overlap = !dice.one_in(8),
                         .checksum_every = 2},
@@ -146,7 +149,8 @@ struct Program {
 
 // A hook fails while the only sound rank has joined, and has not yet heard of the last update.
 RANKS_TEST(RandomPrograms, RecoveryWaitsForAJoinedRanksHooks, .sizes = {2}) {
-  const Program program(1485);
+  Program program(1485);
+  if (program.front == Front::sharded_gradients) program.front = Front::sharded_plugin;
   expect_equal_to_oracle(rank.world(), program.scenario(), program.variant(rank));
 }
 

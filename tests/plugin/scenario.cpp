@@ -143,7 +143,8 @@ void compare_with(const Trace& oracle, const World& world, const Scenario& scena
 }  // namespace
 
 std::string to_string(Front front) {
-  return front == Front::ddp ? "ddp" : front == Front::plugin ? "plugin" : "sharded plugin";
+  return std::array{"plugin", "sharded plugin", "ddp", "sharded gradients"}.at(
+      static_cast<std::size_t>(front));
 }
 
 Attachment::Attachment(Front front, const World& world, torch::nn::Module& model,
@@ -156,6 +157,7 @@ Attachment::Attachment(Front front, const World& world, torch::nn::Module& model
     plugin_.emplace(world, model, optimizer,
                     PluginOptions{.accumulation_steps = accumulation_steps,
                                   .shard_optimizer = front == Front::sharded_plugin,
+                                  .shard_gradients = front == Front::sharded_gradients,
                                   .distributed = options});
   }
 }
@@ -209,6 +211,10 @@ void expect_equal_to_oracle(const World& world, const Scenario& scenario) {
     compare_with(oracle, world, scenario, {front, false, !flip, {}});
     compare_with(oracle, world, scenario, {front, true, flip, {.bucket_bytes = 1}});
   }
+  if (scenario.needs_whole_gradients) return;
+  compare_with(oracle, world, scenario, {Front::sharded_gradients, false, false, {}});
+  compare_with(oracle, world, scenario,
+               {Front::sharded_gradients, true, false, {.bucket_bytes = 1}});
 }
 
 }  // namespace lockstep::test

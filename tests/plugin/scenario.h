@@ -20,7 +20,8 @@ namespace lockstep::test {
 
 using OptimizerPtr = std::unique_ptr<torch::optim::Optimizer>;
 
-enum class Front : std::uint8_t { plugin, sharded_plugin, ddp };
+enum class Front : std::uint8_t { plugin, sharded_plugin, ddp, sharded_gradients };
+/// Those that show whole gradients.
 inline const std::vector<Front> kFronts{Front::plugin, Front::sharded_plugin, Front::ddp};
 std::string to_string(Front front);
 
@@ -83,6 +84,7 @@ struct Scenario {
   std::int64_t accumulation_steps = 1;
   /// An on_update hook multiplies the parameters by this, so it is only for a plugin.
   double shrink = 1;
+  bool needs_whole_gradients = false;
 };
 
 struct Variant {

@@ -48,6 +48,19 @@ TEST_F(OnGpus, RealSpeechTrainsInHalfPrecisionFromGraphsResumesAndSynthesises) {
   EXPECT_TRUE(read_sound(folder / "gpu.wav").allclose(read_sound(folder / "cpu.wav"), 0, 1e-3));
 }
 
+TEST_F(OnGpus, RecomputationChangesNoBitOfAGraphAndAShortageNamesIt) {
+  const std::string train = "train " + kNarrow + kNoOutputs + "--steps 5 ";
+  succeed(train + "--out kept", 2);
+  EXPECT_THAT(succeed(train + "--recompute --out again", 2).out, HasSubstr("were replays"));
+  EXPECT_TRUE(last_weights("again") == last_weights("kept"));
+  EXPECT_EQ(succeed(train + "--shard-gradients --out parts", 2).errors, "");
+
+  const std::string small = std::string(simulator::kMemoryMebibytes.variable) + "=4";
+  const Outcome outcome = run_with(small, "train --data clips --preset small --out large", 1);
+  EXPECT_EQ(outcome.status, 1);
+  EXPECT_THAT(outcome.errors, HasSubstr("out of memory. To train in less, give --recompute"));
+}
+
 TEST_F(OnGpus, ComparePassesForBothModels) {
   for (const auto& [model, ranks] : {std::pair{kFloWaveNet, 2}, {kWaveGlow, 3}}) {
     const Outcome outcome = succeed(

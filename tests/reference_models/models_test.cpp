@@ -1,3 +1,4 @@
+#include <lockstep/core/detail/operator_watch.h>
 #include <lockstep/plugin/safetensors.h>
 #include <lockstep/reference_models/features.h>
 #include <lockstep/reference_models/flowavenet.h>
@@ -136,6 +137,28 @@ TEST(Models, GradientsMatchFiniteDifferences) {
 }
 
 // Large fp32 products take another route than fp64 ones; the deep blocks' short signals a third.
+TEST(Models, RecomputationKeepsTheGradientsBitsAndRunsEachFlowAgain) {
+  for (const ModelConfig& config : test_models()) {
+    const auto model = lively_model(config);
+    const auto audio = at::randn({2, 2 * kHop}) * 0.3;
+    const auto mel = at::rand({2, config.mels, 2});
+    std::array<std::vector<at::Tensor>, 2> gradients;
+    std::array<int, 2> launches{};
+    for (const bool recomputes : {false, true}) {
+      model->recomputes = recomputes;
+      model->zero_grad();
+      const auto loss = model->loss(audio, mel);
+      const Scope watch = detail::watch_operators([&](const auto&) { ++launches[recomputes]; });
+      loss.backward();
+      for (const auto& parameter : model->parameters()) {
+        if (parameter.grad().defined()) gradients[recomputes].push_back(parameter.grad().flatten());
+      }
+    }
+    EXPECT_TRUE(at::cat(gradients[1]).equal(at::cat(gradients[0])));
+    EXPECT_GT(launches[1], 1.2 * launches[0]);
+  }
+}
+
 TEST(FloWaveNet, WideLayersMatchFp64) {
   const auto model = lively_model({.flows = 1, .width = 48, .blocks = 5});
   const auto audio = at::randn({2, 4 * kHop}) * 0.3;

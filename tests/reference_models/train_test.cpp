@@ -40,6 +40,8 @@ TEST_F(Train, AnyDivisionOfTheBatchGivesTheOneDeviceResult) {
   EXPECT_THAT(train("b", "--batch-size 5 --accumulate 2", 2), Pointwise(DoubleNear(1e-4), alone));
   EXPECT_THAT(train("c", "--batch-size 5 --workers 3 --shard-optimizer", 3),
               Pointwise(DoubleNear(1e-4), alone));
+  EXPECT_THAT(train("f", "--batch-size 5 --accumulate 2 --shard-gradients --recompute", 2),
+              Pointwise(DoubleNear(1e-4), alone));
   // The third rank never gets an example.
   EXPECT_THAT(train("d", "--batch-size 2", 3),
               Pointwise(DoubleNear(1e-4), train("e", "--batch-size 2", 1)));

@@ -85,6 +85,16 @@ std::unique_ptr<detail::Transfer> StrictTransport::all_gather(const at::Tensor& 
        }});
 }
 
+std::unique_ptr<detail::Transfer> StrictTransport::all_to_all(
+    const at::Tensor& output, const at::Tensor& input, const std::vector<std::int64_t>& sizes) {
+  return enqueue({signature_of("all_to_all", input, 0),
+                  {output, input},
+                  {},
+                  [this, sizes](const Copies& copies) {
+                    return inner_->all_to_all(copies[0], copies[1], sizes);
+                  }});
+}
+
 StrictScope::StrictScope(const World& world) : world_(world) {
   detail::wrap_transport(world, [this](std::shared_ptr<detail::Transport> inner) {
     inner_ = std::move(inner);

@@ -20,6 +20,8 @@ class StrictTransport : public detail::Transport {
   std::unique_ptr<detail::Transfer> broadcast(const at::Tensor& tensor, int root) override;
   std::unique_ptr<detail::Transfer> all_gather(const at::Tensor& output,
                                                const at::Tensor& input) override;
+  std::unique_ptr<detail::Transfer> all_to_all(const at::Tensor& output, const at::Tensor& input,
+                                               const std::vector<std::int64_t>& sizes) override;
   void abort() override { inner_->abort(); }
 
   /// Runs the first `count` collectives that were started.

@@ -100,6 +100,7 @@ std::vector<std::string> describe(const PluginOptions& options) {
           c10::str("accumulation_steps = ", options.accumulation_steps),
           c10::str("summed_loss = ", options.summed_loss),
           c10::str("max_consecutive_skips = ", options.max_consecutive_skips),
+          c10::str("shard_gradients = ", options.shard_gradients),
           c10::str("shard_optimizer = ", options.shard_optimizer),
           c10::str("bucket_bytes = ", distributed.bucket_bytes),
           c10::str("overlap = ", distributed.overlap),

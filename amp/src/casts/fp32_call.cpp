@@ -1,8 +1,11 @@
 // How an operator runs in fp32. Note [Operators on weights] says when.
 
+#include <lockstep/core/detail/operator_watch.h>
+
 #include <algorithm>
 #include <limits>
 #include <mutex>
+#include <span>
 #include <unordered_map>
 
 #include "casts/operators.h"
@@ -34,6 +37,14 @@ class MasterCopies {
       run.values = master->read(run.first, run.end - run.first, run.written);
     return run.values.as_strided(tensor.sizes(), tensor.strides(),
                                  tensor.storage_offset() - run.first);
+  }
+
+  /// Null unless `tensor` is a view of one of these.
+  const Master* source_of(const at::Tensor& tensor) const {
+    for (const auto& [master, run] : runs_) {
+      if (tensor.has_storage() && run.values.is_alias_of(tensor)) return master;
+    }
+    return nullptr;
   }
 
   void write_back() const {
@@ -75,10 +86,7 @@ c10::IValue in_fp32(const c10::IValue& argument, MasterCopies& masters) {
 
 void call_in_fp32(const c10::OperatorHandle& op, Arguments given, torch::jit::Stack& stack) {
   const auto& formals = op.schema().arguments();
-  // The norms write to their statistics without saying so.
-  const auto writes = [&](std::size_t k) {
-    return is_written(formals[k]) || formals[k].name().starts_with("running_");
-  };
+  const auto writes = [&](std::size_t k) { return lockstep::detail::is_written_to(formals[k]); };
   // Threads may write to different parts of one weight, which their copies would undo.
   static std::mutex writing;
   const auto lock =
@@ -110,6 +118,10 @@ void call_in_fp32(const c10::OperatorHandle& op, Arguments given, torch::jit::St
     });
   }
   masters.write_back();
+  for (c10::IValue& result : std::span(stack).last(op.schema().returns().size())) {
+    const Master* source = result.isTensor() ? masters.source_of(result.toTensor()) : nullptr;
+    if (source != nullptr) mark_false_view(result, *source);
+  }
 }
 
 }  // namespace lockstep::amp::detail

@@ -1,7 +1,7 @@
 #include "casts/operators.h"
 
 #include <lockstep/core/detail/libtorch.h>
-#include <torch/csrc/autograd/functions/accumulate_grad.h>
+#include <lockstep/training/detail/gradients/graph.h>
 #include <torch/library.h>
 
 #include <algorithm>
@@ -59,8 +59,8 @@ bool leaves_values_alone(const c10::OperatorHandle& op) {
 
 /// A hook on a weight is no part of it, but the host's own code.
 bool in_backward() {
-  const auto node = torch::autograd::get_current_node();
-  return node && dynamic_cast<torch::autograd::AccumulateGrad*>(node.get()) == nullptr;
+  const auto* node = lockstep::detail::running_node();
+  return node != nullptr && lockstep::detail::leaf_of(*node) == nullptr;
 }
 
 bool is_upkeep(const c10::OperatorHandle& op, const Operands& operands) {
@@ -115,8 +115,17 @@ void pass_weight_on(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
       !arguments[2].isNone() && arguments[1].toScalarType() == weight.half.scalar_type()) {
     arguments[1] = c10::IValue();
   }
-  // Any copy that it makes then comes here by itself.
-  if (outside || casts) return go_on(op, keys, stack);
+  if (casts) {
+    const at::Tensor& self = arguments[0].toTensor();
+    const bool is_upkeep = outside || !(self.requires_grad() && c10::GradMode::is_enabled());
+    const bool would_be_self = is_upkeep && !arguments[arguments.size() - 2].toBool();
+    // Any copy that it makes comes here by itself.
+    go_on(op, keys, stack);
+    if (would_be_self && stack->back().toTensor().device() == weight.half.device())
+      mark_false_view(stack->back(), weight);
+    return;
+  }
+  if (outside) return go_on(op, keys, stack);
   const c10::impl::ExcludeDispatchKeyGuard only_outermost(kMasterKey);
   go_on(op, keys, stack);
 }
@@ -139,13 +148,8 @@ bool hides_a_sum(const std::string& name) {
 /// Has each operator on this fp32 result come here too. A custom autograd function may have saved
 /// it, and may then mix it with half gradients.
 void follow(const at::Tensor& result) {
-  const c10::TensorImpl& impl = *result.unsafeGetTensorImpl();
-  if (result.scalar_type() != c10::kFloat || !impl.has_storage() || result.is_inference()) return;
-  const at::Tensor keyed = at::detail::make_tensor<c10::TensorImpl>(
-      c10::Storage(impl.storage()), impl.key_set().add(kMasterKey), impl.dtype());
-  keyed.unsafeGetTensorImpl()->set_sizes_and_strides(impl.sizes(), impl.strides(),
-                                                     impl.storage_offset());
-  result.set_data(keyed);
+  if (result.scalar_type() == c10::kFloat && result.has_storage() && !result.is_inference())
+    result.set_data(with_master_key(result));
 }
 
 void route(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
@@ -168,7 +172,9 @@ void route(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::
 
   const bool writes = !operands.written.empty();
   const bool records = weight != nullptr && operands.needs_gradient && c10::GradMode::is_enabled();
-  if (writes) check_write(schema, operands, in_forward);
+  if (writes) check_write(schema, arguments, operands, in_forward);
+  if (!writes && outside && !records && operands.has_other_halves)
+    check_factor(schema, arguments, operands);
   if (records && !writes)
     std::ranges::for_each(std::span(*stack).subspan(below), sum_reuses_in_fp32);
   std::optional<c10::impl::ExcludeDispatchKeyGuard> no_autocast;
@@ -198,6 +204,16 @@ void route(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::
 }
 
 }  // namespace
+
+at::Tensor with_master_key(const at::Tensor& tensor) {
+  const c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
+  const c10::InferenceMode alike(tensor.is_inference());
+  at::Tensor keyed = at::detail::make_tensor<c10::TensorImpl>(
+      c10::Storage(impl.storage()), impl.key_set().add(kMasterKey), impl.dtype());
+  keyed.unsafeGetTensorImpl()->set_sizes_and_strides(impl.sizes(), impl.strides(),
+                                                     impl.storage_offset());
+  return keyed;
+}
 
 void watch_weights() {
   static const auto libraries = [] {

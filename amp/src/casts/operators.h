@@ -48,6 +48,14 @@ inline bool is_written(const c10::Argument& formal) {
   return formal.alias_info() != nullptr && formal.alias_info()->isWrite();
 }
 
+/// An alias of `tensor` on which each operator comes to the fallback.
+at::Tensor with_master_key(const at::Tensor& tensor);
+
+/// For a result that would be the weight itself in fp32, and is a copy of its master here. A write
+/// to it may be meant for either, so the second call then throws UsageError.
+void mark_false_view(c10::IValue& result, const Master& of);
+void refuse_if_false_view(const at::Tensor& written);
+
 /// What an operator is given.
 struct Operands {
   Operands(const c10::FunctionSchema& schema, Arguments arguments) {
@@ -61,11 +69,9 @@ struct Operands {
           (is_written(schema.arguments()[k]) ? written : read).push_back(master);
         } else if (!tensor.unsafeGetTensorImpl()->is_wrapped_number()) {
           lockstep::detail::make_if_deferred(tensor);
+          if (is_written(schema.arguments()[k])) refuse_if_false_view(tensor);
           has_others = true;
           has_other_halves = has_other_halves || half;
-          // LibTorch gives an index_put_()'s number the weight's type.
-          has_half_values = has_half_values ||
-                            (half && !(tensor.has_storage() && tensor.storage().nbytes() == 2));
         }
       });
     }
@@ -80,13 +86,14 @@ struct Operands {
   /// Tensors that are no weights.
   bool has_others = false;
   bool has_other_halves = false;
-  /// One of those is more than a number.
-  bool has_half_values = false;
   bool needs_gradient = false;
 };
 
 /// Throws UsageError if the write to a weight would come from half values, or from a shard's.
-void check_write(const c10::FunctionSchema& schema, const Operands& operands, bool in_forward);
+void check_write(const c10::FunctionSchema& schema, Arguments arguments, const Operands& operands,
+                 bool in_forward);
+/// Throws UsageError if the host's upkeep of a weight has a half factor, which is 1 for 0.999.
+void check_factor(const c10::FunctionSchema& schema, Arguments arguments, const Operands& operands);
 /// For an operator that writes to another tensor. Throws UsageError if that takes weights into a
 /// half tensor, or takes in the rounded values of sharded ones.
 void check_target(const c10::FunctionSchema& schema, Arguments arguments, const Operands& operands);

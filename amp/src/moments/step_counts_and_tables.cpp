@@ -85,7 +85,8 @@ const FusedState::Tables& FusedState::plan(std::int64_t number) {
     kernels::Segment& segment = tables_.segments[repeat].emplace_back(listed);
     segment.recipe = recipe_for(group, step);
     segment.grad_type = gradients[i].grad_type;
-    segment.grad = element(gradients[i].grad, gradients[i].grad_type, listed.before);
+    segment.grad =
+        element(gradients[i].grad, gradients[i].grad_type, listed.before - gradients[i].before);
     // The host may give a weight other memory at any time.
     segment.weight = element(weight.data_ptr(), listed.weight_type, listed.before);
     if (master == nullptr) continue;

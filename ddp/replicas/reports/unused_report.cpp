@@ -15,11 +15,13 @@ void UnusedReport::observe() {
   for (const std::size_t i : work_.layout.managed()) {
     if (!work_.gradients.slot(i).present() || seen_[i] == Seen::values) continue;
     doubtful.push_back(i);
-    gradients.push_back(work_.gradients[i]);
+    gradients.push_back(work_.layout.folds() ? work_.gradients.slot(i).part : work_.gradients[i]);
   }
-  const auto zeros = kernels::read_zeros(gradients);
+  const auto own = kernels::read_zeros(gradients);
+  std::vector<std::int64_t> zeros(own.begin(), own.end());
+  if (work_.layout.folds()) channel_.reduce_numbers(zeros, ReduceOp::min);
   for (std::size_t k = 0; k < doubtful.size(); ++k) {
-    seen_[doubtful[k]] = zeros[k] ? Seen::zeros : Seen::values;
+    seen_[doubtful[k]] = zeros[k] != 0 ? Seen::zeros : Seen::values;
   }
   if (--remaining_ == 0) report();
 }

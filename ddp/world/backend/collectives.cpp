@@ -149,4 +149,19 @@ void all_gather(Lane& lane, const at::Tensor& output, const at::Tensor& input) {
   gather_pieces(lane, all, own.size(), Hash().add("gather").add(own.size()).value());
 }
 
+void all_to_all(Lane& lane, const at::Tensor& output, const at::Tensor& input,
+                const std::vector<std::int64_t>& sizes) {
+  std::vector<Bytes> pieces;
+  for (Bytes rest = bytes_in(input); const std::int64_t size : sizes) {
+    pieces.push_back(rest.first(size));
+    rest = rest.subspan(size);
+  }
+  const Bytes own = pieces[lane.rank()];
+  const auto from = [&](int rank) { return part_of(bytes_in(output), own.size(), rank); };
+  std::ranges::copy(own, from(lane.rank()).begin());
+  exchange_with_all(lane, Hash().add("pieces").add(hash_all(sizes)).value(), [&](int peer) {
+    return Lane::Move{peer, pieces[peer], from(peer)};
+  });
+}
+
 }  // namespace lockstep::detail::collectives

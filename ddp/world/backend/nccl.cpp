@@ -70,6 +70,15 @@ class NcclTransport : public Transport {
     return started(nccl_->_allgather_base(to, from));
   }
 
+  std::unique_ptr<Transfer> all_to_all(const at::Tensor& output, const at::Tensor& input,
+                                       const std::vector<std::int64_t>& sizes) override {
+    at::Tensor to = output;
+    at::Tensor from = input;
+    std::vector<std::int64_t> sent = sizes;
+    std::vector<std::int64_t> received(sizes.size(), sizes[nccl_->getRank()]);
+    return started(nccl_->alltoall_base(to, from, received, sent));
+  }
+
   void abort() override {
     aborted_ = true;
     try {

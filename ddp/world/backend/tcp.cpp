@@ -37,6 +37,10 @@ class TcpTransport : public Transport {
   std::unique_ptr<Transfer> all_gather(const at::Tensor& output, const at::Tensor& input) override {
     return start([=](Lane& lane) { collectives::all_gather(lane, output, input); });
   }
+  std::unique_ptr<Transfer> all_to_all(const at::Tensor& output, const at::Tensor& input,
+                                       const std::vector<std::int64_t>& sizes) override {
+    return start([=](Lane& lane) { collectives::all_to_all(lane, output, input, sizes); });
+  }
   void abort() override {
     for (const auto& lane : lanes_) lane->abort();
   }

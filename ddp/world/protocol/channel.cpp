@@ -231,6 +231,15 @@ std::unique_ptr<Transfer> Channel::start_all_reduce(const at::Tensor& tensor, Re
   return transfer;
 }
 
+std::unique_ptr<Transfer> Channel::start_all_to_all(const at::Tensor& output,
+                                                    const at::Tensor& input,
+                                                    const std::vector<std::int64_t>& sizes) {
+  check();
+  std::unique_ptr<Transfer> transfer;
+  guard([&] { transfer = transport_for(input).all_to_all(output, input, sizes); });
+  return transfer;
+}
+
 void Channel::wait(std::unique_ptr<Transfer> transfer) {
   run([&] { return std::move(transfer); });
 }

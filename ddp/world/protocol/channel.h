@@ -109,6 +109,8 @@ class Channel : public std::enable_shared_from_this<Channel> {
   // the small messages below, use the control group.
 
   std::unique_ptr<Transfer> start_all_reduce(const at::Tensor& tensor, ReduceOp op);
+  std::unique_ptr<Transfer> start_all_to_all(const at::Tensor& output, const at::Tensor& input,
+                                             const std::vector<std::int64_t>& sizes);
   void wait(std::unique_ptr<Transfer> transfer);
   void all_reduce(const at::Tensor& tensor, ReduceOp op);
   void broadcast(const at::Tensor& tensor, int root);

@@ -56,8 +56,18 @@ class CpuBackend final : public Backend {
 
   void measure(const Plan& plan, const Decision& decision, Status* status) override {
     measure_chunks(plan, decision.norm);
+    conclude(partials_, decision, status);
+  }
+
+  void measure_parts(const Plan& plan, Norm norm, Partial* sums) override {
+    for_each_chunk(plan, [&](const Task& task, Range range, std::int64_t /*chunk*/) {
+      sums[sum_at(task, range)] = loops_.measure(task, range, norm);
+    });
+  }
+
+  void conclude(std::span<const Partial> sums, const Decision& decision, Status* status) override {
     const FloatMode mode;
-    decide(total_of(partials_), decision, *status);
+    decide(total_of(sums), decision, *status);
   }
 
   void probe(const Plan& plan, const Status* status, double clip_value, Squares* sums) override {

@@ -67,6 +67,13 @@ class CudaBackend final : public Backend {
   void measure(const Plan& plan, const Decision& decision, Status* status) override {
     submit(plan, launch_measure, decision, status);
   }
+  void measure_parts(const Plan& plan, Norm norm, Partial* sums) override {
+    submit(plan, launch_measure_parts, norm, sums);
+  }
+  void conclude(std::span<const Partial> sums, const Decision& decision, Status* status) override {
+    const Submission submission(device_, Plan());
+    launch_decision(submission.queue(), sums.data(), std::ssize(sums), decision, status);
+  }
   void probe(const Plan& plan, const Status* status, double clip_value, Squares* sums) override {
     submit(plan, launch_probe, status, clip_value, sums);
   }

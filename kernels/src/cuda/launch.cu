@@ -20,7 +20,8 @@ __global__ void __launch_bounds__(kBlockThreads)
   const Slice& slice = find_slice(table, grid);
   const Partial total = block_total(
       measure_thread<DeviceLanes>(slice.task, slice.range, threadIdx.x, norm), Combine{});
-  if (threadIdx.x == 0) partials[blockIdx.x] = total;
+  if (threadIdx.x == 0)
+    partials[slice.task.first_sum < 0 ? blockIdx.x : sum_at(slice.task, slice.range)] = total;
 }
 
 // A second launch of one block, where atomics in the first would add in no fixed order.
@@ -100,7 +101,18 @@ void sum_by_task(const Queue& queue, Table table, Grid grid, Values values, T* o
 void launch_measure(const Queue& queue, Table table, const Decision& decision, Status* status) {
   const Grid grid = grid_for(table.chunks, table.elements * kMeasureBytes);
   const Partial* partials = measure_slices(queue, table, grid, decision.norm);
-  launch("the overflow check", decide_kernel, 1, queue, partials, grid.blocks(), decision, status);
+  launch_decision(queue, partials, grid.blocks(), decision, status);
+}
+
+/// Chunks stay whole, since their slices would depend on how many this rank has.
+void launch_measure_parts(const Queue& queue, Table table, Norm norm, Partial* sums) {
+  launch("the gradient norm", measure_kernel, table.chunks, queue, table, Grid{table.chunks, 0},
+         norm, sums);
+}
+
+void launch_decision(const Queue& queue, const Partial* sums, std::int64_t count,
+                     const Decision& decision, Status* status) {
+  launch("the overflow check", decide_kernel, 1, queue, sums, count, decision, status);
 }
 
 void launch_rescale(const Queue& queue, Table table, const Status* status, double clip_value) {

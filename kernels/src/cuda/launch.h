@@ -7,6 +7,7 @@
 #include <cstddef>
 #include <functional>
 
+#include "math/reduction.h"
 #include "task.h"
 
 namespace lockstep::kernels {
@@ -30,6 +31,9 @@ struct Queue {
 
 // Backend's calls. None waits for the device, and each throws if a launch fails.
 void launch_measure(const Queue& queue, Table table, const Decision& decision, Status* status);
+void launch_measure_parts(const Queue& queue, Table table, Norm norm, Partial* sums);
+void launch_decision(const Queue& queue, const Partial* sums, std::int64_t count,
+                     const Decision& decision, Status* status);
 void launch_probe(const Queue& queue, Table table, const Status* status, double clip_value,
                   Squares* sums);
 void launch_update(const Queue& queue, Table table, const Status* status, double clip_value,

@@ -12,6 +12,7 @@
 #include <lockstep/plugin/saved.h>
 #include <lockstep/samplers/distributed_sampler.h>
 #include <lockstep/training/lamb.h>
+#include <lockstep/training/recompute.h>
 #include <torch/optim/adagrad.h>
 #include <torch/optim/adam.h>
 #include <torch/optim/adamw.h>

@@ -164,6 +164,8 @@ void Capture::Impl::refuse(const std::string& reason) {
 
 /// Null if these inputs are to run eagerly.
 Graph* Capture::Impl::find_graph(const Tensors& inputs) {
+  if (refusal.empty() && host.work.layout.folds())
+    refuse("a graph needs whole gradients, and shard_gradients keeps none");
   for (const std::size_t i : host.work.layout.managed()) {
     if (!refusal.empty() || !host.work.passes.has_host_hook(i)) continue;
     refuse(c10::str("'", host.parameters[i].name, "' has an autograd hook, which a replay would ",
@@ -306,7 +308,7 @@ Tensors Capture::Impl::run(const Tensors& inputs, const BackwardOptions& how,
     return false;
   });
   if (replayed) return outputs;
-  if (seen && detail::has_inner_hooks(detail::nodes_below({outputs[0]})))
+  if (seen && detail::has_inner_hooks(detail::nodes_below(detail::edges_of({outputs[0]}))))
     seen->trace.object(
         "its graph has an autograd hook or retain_grad(), which a replay would not call");
   const auto checked_backward = [&](const at::Tensor& root) {

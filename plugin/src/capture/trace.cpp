@@ -7,15 +7,6 @@
 namespace lockstep::detail {
 namespace {
 
-template <typename Visit>
-void for_each_tensor(std::span<const c10::IValue> values, const Visit& visit) {
-  for (const c10::IValue& value : values) {
-    if (value.isTensor() && value.toTensor().defined()) visit(value.toTensor());
-    if (value.isList())
-      for_each_tensor({value.toListRef().data(), value.toListRef().size()}, visit);
-  }
-}
-
 // Streams are too slow for thousands of operators.
 std::string list_numbers(c10::IntArrayRef numbers) {
   std::string text = "[";
@@ -91,8 +82,8 @@ void Trace::check_devices(const Operation& operation) {
     object(c10::str(operation.name, " uses a tensor on ", tensor.device(), " rather than ", device_,
                     "; make or move that tensor outside the body, and pass it as an input"));
   };
-  for_each_tensor(operation.arguments, check);
-  for_each_tensor(operation.results, check);
+  for_each_tensor_in(operation.arguments, check);
+  for_each_tensor_in(operation.results, check);
 }
 
 void Trace::add(const Operation& operation) {
@@ -113,11 +104,11 @@ void Trace::add(const Operation& operation) {
 }
 
 void Trace::pass_over(const Operation& operation) {
-  for_each_tensor(operation.results, [&](const at::Tensor& result) {
+  for_each_tensor_in(operation.results, [&](const at::Tensor& result) {
     if (!result.has_storage()) return;
     bool is_new = true;
     bool from_device = false;
-    for_each_tensor(operation.arguments, [&](const at::Tensor& given) {
+    for_each_tensor_in(operation.arguments, [&](const at::Tensor& given) {
       is_new = is_new && !result.is_alias_of(given);
       from_device = from_device || given.device() == device_;
     });

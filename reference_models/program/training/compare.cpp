@@ -292,7 +292,8 @@ Comparison compare(const World& world, const Settings& settings, const Corpus& c
   }
   // A config file may come from a run. The checks read the masters, so they must be whole.
   Settings whole = settings;
-  whole.shard_optimizer = whole.compact_masters = whole.compact_moments = false;
+  whole.shard_optimizer = whole.shard_gradients = whole.compact_masters = whole.compact_moments =
+      false;
   return Comparer(world, whole, corpus, log).run();
 }
 

@@ -10,6 +10,7 @@ PluginOptions plugin_options(const Settings& settings, const reference_models::V
   PluginOptions options{.opt_level = parse_opt_level(settings.opt_level),
                         .keep_fp32 = model.fp32_parameters(),
                         .shard_optimizer = settings.shard_optimizer,
+                        .shard_gradients = settings.shard_gradients,
                         // The only buffer is the mark that initialisation sets.
                         .distributed = {.broadcast_buffers = false},
                         .compact_masters = settings.compact_masters,
@@ -73,6 +74,7 @@ Replica::Replica(const World& world, const Settings& settings, bool quiet,
                    : seeded_model(settings, world.device())),
       optimizer_(make_optimizer(settings, model_->parameters())),
       plugin_(world, *model_, *optimizer_, plugin_options(settings, *model_, quiet)) {
+  model_->recomputes = settings.recompute;
   if (!settings.capture) return;
   captured_ = plugin_.capture([this](const std::vector<at::Tensor>& batch) {
     return std::vector{model_->loss(batch[0], batch[1])};

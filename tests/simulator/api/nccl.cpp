@@ -12,6 +12,7 @@
 #include <algorithm>
 #include <atomic>
 #include <cstring>
+#include <map>
 #include <span>
 
 #include "simulator/device/machine.h"
@@ -69,7 +70,7 @@ struct Collective {
           comm->aborted || comm->ranks[(comm->rank + size - 1) % size].gave_up >= number;
       if (gives_up) comm->own().gave_up = number;
       if (!gives_up && !exchange(reach)) return false;
-      std::byte* const out = reach.own(output, output_bytes);
+      std::byte* const out = output_bytes > 0 ? reach.own(output, output_bytes) : nullptr;
       for (int r = 0; r < size; ++r) take(out, r, comm->ranks[r].piece.data(), offset, length());
       comm->own().read = comm->own().offered.load();
     }
@@ -166,6 +167,46 @@ Take reduction(ncclRedOp_t op) {
     }
   };
 }
+
+/// The sends and receives of the group that is open on this thread. Only an all-to-all is modelled,
+/// whose pieces lie in the order of the ranks.
+struct Group {
+  struct Piece {
+    std::uintptr_t address = 0;
+    std::size_t bytes = 0;
+  };
+  ncclComm* comm = nullptr;
+  cudaStream_t stream = nullptr;
+  std::map<int, Piece> sent{}, received{};
+
+  /// Each rank offers all of its input, and takes its own piece of each.
+  Collective all_to_all() const {
+    const auto join = [](const std::map<int, Piece>& pieces, int end) {
+      Piece whole;
+      for (const auto& [peer, piece] : pieces) {
+        if (peer >= end || piece.bytes == 0) continue;
+        if (whole.bytes == 0) whole.address = piece.address;
+        if (piece.address != whole.address + whole.bytes) unmodelled("scattered sends or receives");
+        whole.bytes += piece.bytes;
+      }
+      return whole;
+    };
+    const auto size = static_cast<int>(comm->ranks.size());
+    const Piece input = join(sent, size);
+    const Piece output = join(received, size);
+    const Take take = [first = join(sent, comm->rank).bytes, bytes = output.bytes / size](
+                          std::byte* all, int rank, const std::byte* piece, std::size_t offset,
+                          std::size_t length) {
+      const std::size_t begin = std::max(first, offset);
+      const std::size_t end = std::min(first + bytes, offset + length);
+      if (begin < end)
+        std::memcpy(all + rank * bytes + begin - first, piece + begin - offset, end - begin);
+    };
+    return {comm, input.address, input.bytes, output.address, output.bytes, take};
+  }
+};
+
+thread_local Group group;
 
 ncclResult_t await_transfers(const ncclComm& comm) {
   while (comm.pending.use_count() > 1) std::this_thread::sleep_for(std::chrono::milliseconds(1));
@@ -271,8 +312,24 @@ ncclResult_t ncclGroupStart() {
   return ncclSuccess;
 }
 
-ncclResult_t ncclGroupEnd() {
+ncclResult_t ncclSend(const void* input, std::size_t count, ncclDataType_t type, int peer,
+                      ncclComm_t comm, cudaStream_t stream) {
+  group.comm = comm;
+  group.stream = stream;
+  group.sent[peer] = {address_of(input), bytes_in(count, type)};
   return ncclSuccess;
+}
+
+ncclResult_t ncclRecv(void* output, std::size_t count, ncclDataType_t type, int peer,
+                      ncclComm_t /*comm*/, cudaStream_t /*stream*/) {
+  group.received[peer] = {address_of(output), bytes_in(count, type)};
+  return ncclSuccess;
+}
+
+ncclResult_t ncclGroupEnd() {
+  const Group ended = std::exchange(group, {});
+  if (ended.comm == nullptr) return ncclSuccess;
+  return start("all_to_all", 0, ended.stream, ended.all_to_all());
 }
 
 const char* ncclGetLastError(ncclComm_t /*comm*/) {

@@ -65,8 +65,9 @@ std::vector<std::uint64_t> Auditor::fingerprints(const Indices& indices, Part pa
 void Auditor::record(const Indices& indices) {
   records_.resize(parameters_.size());
   Indices shown;
-  std::ranges::copy_if(indices, std::back_inserter(shown),
-                       [&](std::size_t i) { return gradients_.slot(i).shown.defined(); });
+  std::ranges::copy_if(indices, std::back_inserter(shown), [&](std::size_t i) {
+    return gradients_.slot(i).shown.defined() && !gradients_.is_in_parts(i);
+  });
   const auto prints = fingerprints(shown, Part::gradient);
   const auto weights = fingerprints(shown, Part::weight);
   for (std::size_t k = 0; k < shown.size(); ++k) {
@@ -100,6 +101,7 @@ Auditor::Findings Auditor::inspect(bool is_final, bool after_backward) {
   const c10::AutoGradMode no_grad(false);
   records_.resize(parameters_.size());
   Indices shown;
+  Indices in_parts;
   shown.reserve(layout_.managed().size());
   for (const std::size_t i : layout_.managed()) {
     const Gradients::Slot& slot = gradients_.slot(i);
@@ -107,17 +109,33 @@ Auditor::Findings Auditor::inspect(bool is_final, bool after_backward) {
     if (slot.mirror.defined() && !slot.mirror.mutable_grad().is_same(slot.shown)) {
       grad_of(i) = slot.mirror.mutable_grad();
     }
-    if (slot.shown.defined()) shown.push_back(i);
+    if (slot.shown.defined()) (gradients_.is_in_parts(i) ? in_parts : shown).push_back(i);
   }
   inspect_optimizers(shown, is_final, after_backward);
   if (after_backward && thorough) inspect_sgd(shown, is_final);
 
+  const auto is_dropped = [&](std::size_t i) { return !inspect_identity(i, is_final); };
   const std::size_t dropped =
-      std::erase_if(shown, [&](std::size_t i) { return !inspect_identity(i, is_final); });
+      std::erase_if(shown, is_dropped) + std::erase_if(in_parts, is_dropped);
   Findings findings;
-  const std::size_t zeroed = is_final ? 0 : inspect_values(shown, findings);
-  findings.discarded = dropped + zeroed > 0 && zeroed == shown.size();
+  const std::size_t zeroed =
+      is_final ? 0 : inspect_values(shown, findings) + inspect_placeholders(in_parts);
+  findings.discarded = dropped + zeroed > 0 && zeroed == shown.size() + in_parts.size();
   return findings;
+}
+
+/// Returns how many the host zeroed.
+std::size_t Auditor::inspect_placeholders(const Indices& kept) {
+  return std::ranges::count_if(kept, [&](std::size_t i) {
+    if (gradients_.take_zeroing(i)) note_zeroing(i);
+    return gradients_.slot(i).all_zero;
+  });
+}
+
+void Auditor::note_zeroing(std::size_t index) {
+  if (layout_.folds()) gradients_.slot(index).part.zero_();
+  gradients_.set_all_zero(index, true);
+  note_change(index, kZeroed);
 }
 
 /// Handles a discarded or replaced `.grad`, and returns whether the slot is still shown.
@@ -166,12 +184,12 @@ std::size_t Auditor::inspect_values(const Indices& kept, Findings& findings) {
   const auto zeros = kernels::read_zeros(values);
   for (std::size_t k = 0; k < changed.size(); ++k) {
     const std::size_t i = changed[k];
-    gradients_.set_all_zero(i, zeros[k]);
     if (zeros[k]) {
       ++zeroed;
-      note_change(i, kZeroed);
+      note_zeroing(i);
       continue;
     }
+    gradients_.set_all_zero(i, false);
     if (config_.scaled || (gradients_.slot(i).has_local() && config_.ranks > 1)) {
       complain(c10::str("the gradient of '", parameters_[i].name, "' was edited while it was ",
                         config_.scaled ? "still loss-scaled" : "not yet averaged over ranks",

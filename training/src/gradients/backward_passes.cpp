@@ -5,6 +5,7 @@
 #include <lockstep/core/detail/tensors.h>
 #include <lockstep/core/detail/text.h>
 #include <lockstep/training/detail/gradients/backward_passes.h>
+#include <lockstep/training/detail/gradients/graph.h>
 #include <torch/csrc/autograd/engine.h>
 #include <torch/csrc/autograd/function_hook.h>
 #include <torch/csrc/autograd/graph_task.h>
@@ -161,6 +162,23 @@ bool BackwardPasses::is_in_graph(std::size_t index) const {
   return node && nodes != nullptr && nodes->contains(node.get());
 }
 
+std::vector<std::int64_t> BackwardPasses::expected_times() const {
+  std::vector<std::int64_t> times(parameters_.size());
+  const auto* nodes = autograd::get_current_graph_task_nodes_in_graph();
+  if (nodes == nullptr) return times;
+  // Autograd runs the newest node first.
+  const std::uint64_t newest = autograd::get_current_node()->sequence_nr();
+  for (const autograd::Node* node : *nodes) {
+    for (const autograd::Edge& edge : node->next_edges()) {
+      const at::Tensor* leaf = edge.function ? leaf_of(*edge.function) : nullptr;
+      const auto index = leaf != nullptr ? parameters_.index_of(*leaf) : std::nullopt;
+      const auto time = static_cast<std::int64_t>(newest - std::min(newest, node->sequence_nr()));
+      if (index) times[*index] = std::max(times[*index], time);
+    }
+  }
+  return times;
+}
+
 /// Null unless the running backward is another plugin's.
 BackwardPasses::Owner* BackwardPasses::visitor() const {
   return in_backward_ ? nullptr
@@ -169,6 +187,10 @@ BackwardPasses::Owner* BackwardPasses::visitor() const {
 
 void BackwardPasses::before_own_gradient(std::size_t index) {
   const Gradients::Slot& slot = gradients_.slot(index);
+  if (layout_.folds() && !slot.in_round()) {
+    if (is_accumulating()) gradients_.make_room(index);
+    return;
+  }
   if (gradients_.continue_in_fp32(index) || !slot.shown.defined()) return;
   // Hidden, the sum is left to one launch for many slots. A host's hook may want to see it, and
   // create_graph needs its history.
@@ -199,6 +221,7 @@ at::Tensor BackwardPasses::before_gradient(std::size_t index, const at::Tensor& 
   }
   if (!gradient.defined() || !is_accumulating()) return {};
   if (!plain_weight_) plain_weight_ = plain_listener_->weigh_plain_backward();
+  if (layout_.folds()) gradients_.make_room(index);
   return plain_weight_ == 1 ? at::Tensor() : gradient * *plain_weight_;
 }
 

@@ -19,7 +19,23 @@ bool is_laid_out_like(const at::Tensor& grad, const at::Tensor& view) {
 
 }  // namespace
 
+/// Dense, and of the parameter's type or the sum's.
+at::Tensor Gradients::in_memory_order(std::size_t index, const at::Tensor& grad) const {
+  const Slot& slot = slots_[index];
+  const at::Tensor& view = slot.view;
+  const auto sum_type = (slot.part.defined() ? slot.part : view).scalar_type();
+  const c10::AutoGradMode no_grad(false);
+  at::Tensor dense = grad.is_sparse()
+                         ? grad.to(c10::promoteTypes(grad.scalar_type(), c10::kFloat)).to_dense()
+                         : grad;
+  const bool fits = dense.scalar_type() == layout_[index].dtype || dense.scalar_type() == sum_type;
+  return fits && dense.sizes() == view.sizes() && is_laid_out_like(dense, view)
+             ? dense
+             : laid_out(dense, view, sum_type);
+}
+
 void Gradients::take(std::size_t index, bool keeps_sum) {
+  if (layout_.folds()) return take_whole(index);
   Slot& slot = slots_[index];
   const at::Tensor grad = grad_of(index);
   // A shown slot was already added in by autograd.
@@ -41,16 +57,8 @@ void Gradients::take_assigned(const Indices& indices) {
 }
 
 void Gradients::hold(std::size_t index, const at::Tensor& grad, bool adds) {
-  const at::Tensor& view = slots_[index].view;
   if (held_[index].tensor.defined()) gather();
-  const c10::AutoGradMode no_grad(false);
-  at::Tensor dense = grad.is_sparse()
-                         ? grad.to(c10::promoteTypes(grad.scalar_type(), c10::kFloat)).to_dense()
-                         : grad;
-  if ((dense.scalar_type() != layout_[index].dtype && dense.scalar_type() != view.scalar_type()) ||
-      dense.sizes() != view.sizes() || !is_laid_out_like(dense, view)) {
-    dense = laid_out(dense, view, view.scalar_type());
-  }
+  at::Tensor dense = in_memory_order(index, grad);
   // A view pins all of its storage, which the gradient before it may have paid for.
   const bool paid = !holding_.empty() && held_[holding_.back()].tensor.defined() &&
                     held_[holding_.back()].tensor.is_alias_of(dense);

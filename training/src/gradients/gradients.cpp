@@ -121,6 +121,10 @@ void Gradients::allocate() {
   }
   buffers_ = std::move(buffers);
   for (const std::size_t i : layout_.managed()) {
+    if (layout_.folds()) {
+      give_part(i);
+      continue;
+    }
     Slot& slot = slots_[i];
     const Layout::Place& place = layout_[i];
     at::Tensor run = buffers_[place.buffer].narrow(0, place.offset, place.size);
@@ -171,11 +175,15 @@ const std::vector<kernels::Segment>& Gradients::table() {
   if (rows.size() == slots_.size()) return rows;
   rows.assign(slots_.size(), {});
   for (const std::size_t i : layout_.managed()) {
-    const at::Tensor& target = slots_[i].final_view;
-    rows[i] = {.grad = (*this)[i].data_ptr(),
+    const at::Tensor& source = layout_.folds() ? slots_[i].part : (*this)[i];
+    const at::Tensor& target = layout_.folds() ? source : slots_[i].final_view;
+    const std::int64_t before = layout_.folds() ? layout_.own(i).begin : 0;
+    rows[i] = {.grad = source.data_ptr(),
                .weight = target.data_ptr(),
                .size = real_count(target),
-               .grad_type = kernels::type_of(real_type((*this)[i])),
+               .before = before,
+               .after = layout_[i].size - before - real_count(target),
+               .grad_type = kernels::type_of(real_type(source)),
                .weight_type = kernels::type_of(real_type(target))};
   }
   return rows;
@@ -237,6 +245,8 @@ void Gradients::end_round(std::span<const std::int64_t> present) {
   for (const std::size_t i : layout_.managed()) {
     slots_[i].state = present[i] != 0 ? State::averaged : State::absent;
     slots_[i].all_zero = present[i] == 0;
+    // A `.grad` that the host has kept from an earlier step is no longer the gradient.
+    if (layout_.folds()) take_zeroing(i);
   }
   holding_.clear();
   if (visible_) show_all();
@@ -248,7 +258,8 @@ void Gradients::drop(std::size_t index) {
   slot.state = State::absent;
   release(index);
   hide(index);
-  if (!had_values) return;
+  if (slot.part.defined()) slot.view = slot.placeholder;
+  if (!had_values || slot.part.defined()) return;
   const bool twin = !slot.final_view.is_same(slot.view);
   spare_if_kept(slot.view, twin ? 1 : 2);
   if (twin) {

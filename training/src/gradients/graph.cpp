@@ -7,6 +7,8 @@ namespace {
 
 namespace autograd = torch::autograd;
 
+thread_local const autograd::Node* left_node = nullptr;
+
 struct KeepZeros final : autograd::FunctionPostHook {
   autograd::variable_list operator()(const autograd::variable_list& outputs,
                                      const autograd::variable_list& inputs) override {
@@ -26,7 +28,14 @@ struct KeepZeros final : autograd::FunctionPostHook {
 
 }  // namespace
 
-Nodes nodes_below(const std::vector<at::Tensor>& roots) {
+autograd::edge_list edges_of(const std::vector<at::Tensor>& roots) {
+  autograd::edge_list edges;
+  edges.reserve(roots.size());
+  for (const at::Tensor& root : roots) edges.push_back(autograd::impl::gradient_edge(root));
+  return edges;
+}
+
+Nodes nodes_below(const autograd::edge_list& roots) {
   Nodes nodes;
   ska::flat_hash_set<const autograd::Node*> shared;
   const auto reach = [&](const auto& node) {
@@ -34,11 +43,22 @@ Nodes nodes_below(const std::vector<at::Tensor>& roots) {
     if (node && (node.use_count() == 1 || shared.insert(node.get()).second))
       nodes.push_back(node.get());
   };
-  for (const at::Tensor& root : roots) reach(root.grad_fn());
+  for (const autograd::Edge& root : roots) reach(root.function);
   for (std::size_t k = 0; k < nodes.size(); ++k) {
     for (const autograd::Edge& edge : nodes[k]->next_edges()) reach(edge.function);
   }
   return nodes;
+}
+
+const autograd::Node* running_node() {
+  const autograd::Node* node = autograd::get_current_node().get();
+  return node != left_node ? node : nullptr;
+}
+
+Scope leave_running_node() {
+  return Scope([outer = std::exchange(left_node, autograd::get_current_node().get())] {
+    left_node = outer;
+  });
 }
 
 const at::Tensor* leaf_of(const autograd::Node& node) {

@@ -15,8 +15,10 @@ Layout::Layout(const Parameters& parameters, const Options& options)
     (parameters[i].is_trained() ? trained : others).push_back(i);
   }
   // Apart, so that a frozen backbone does not leave all the moments to one rank.
-  divide(trained);
-  divide(others);
+  for (const auto& run : {trained, others}) {
+    // A bucket that is folded has a part for every rank, so that all links carry the same.
+    for (const auto& piece : folds() ? cut_by_size(run) : std::vector(1, run)) divide(piece);
+  }
 }
 
 void Layout::extend(const std::set<std::size_t>& replaced) {
@@ -73,7 +75,8 @@ void Layout::manage(const std::vector<std::size_t>& indices) {
     auto buffer = std::ranges::find(buffers_, dtype, &Buffer::dtype);
     if (buffer == buffers_.end()) buffer = buffers_.insert(buffer, {dtype});
     place.buffer = static_cast<int>(buffer - buffers_.begin());
-    place.offset = std::exchange(buffer->size, buffer->size + padded(place.size));
+    const std::int64_t kept = folds() ? own(i).size : place.size;
+    place.offset = std::exchange(buffer->size, buffer->size + padded(kept));
     hash.add(i).add(static_cast<std::uint64_t>(place.dtype)).add(place.size);
     hash.add(static_cast<std::uint64_t>(dtype));
   }
@@ -93,9 +96,32 @@ void Layout::release(const std::vector<std::size_t>& indices) {
   manage({});
 }
 
+/// Into runs of a bucket's size in fp32, last first.
+std::vector<Indices> Layout::cut_by_size(const Indices& indices) const {
+  std::vector<Indices> runs;
+  std::int64_t room = 0;
+  for (auto i = indices.rbegin(); i != indices.rend(); ++i) {
+    const std::int64_t bytes = 4 * real_count(parameters_[*i].tensor);
+    if (runs.empty() || bytes > room) {
+      runs.emplace_back();
+      room = options_.bucket_bytes;
+    }
+    room -= bytes;
+    runs.back().push_back(*i);
+  }
+  return runs;
+}
+
 /// From the last parameter backwards, which is roughly the order that gradients come in.
 void Layout::fill_buckets() {
   buckets_.clear();
+  if (folds()) {
+    for (Indices& members : cut_by_size(managed_)) {
+      for (const std::size_t i : members) places_[i].bucket = buckets_.size();
+      buckets_.push_back({.buffer = -1, .members = std::move(members)});
+    }
+    return;
+  }
   std::map<int, std::pair<std::size_t, std::int64_t>> filling;  // buffer -> bucket, bytes
   for (auto i = managed_.rbegin(); i != managed_.rend(); ++i) {
     Place& place = places_[*i];

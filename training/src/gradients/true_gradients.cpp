@@ -1,7 +1,10 @@
 #include <ATen/ops/scalar_tensor.h>
 #include <ATen/ops/stack.h>
 #include <ATen/ops/where.h>
+#include <lockstep/core/detail/operator_watch.h>
 #include <lockstep/training/detail/gradients/true_gradients.h>
+
+#include "gradients/engine_hooks.h"
 
 namespace lockstep::detail {
 namespace {
@@ -113,18 +116,25 @@ void TrueGradients::wrap_all(bool on) {
 }
 
 TrueGradients::TrueGradients(Workspace& work, const Updater& updater, OverflowFlag& flag,
-                             std::vector<at::Tensor> roots, double weight, bool accumulates)
-    : updater_(updater),
+                             const std::vector<at::Tensor>& roots, double weight, bool accumulates)
+    : work_(work),
+      updater_(updater),
       flag_(flag),
+      weight_(weight),
       scaled_(work.config.scaled),
-      device_(work.parameters.device()),
-      roots_(std::move(roots)) {
-  // Also those that only a nested backward reaches.
-  for (const std::size_t i : work.layout.managed()) {
-    const at::Tensor& parameter = work.parameters[i].tensor;
-    if (BackwardPasses::has_tensor_hook(parameter)) hooked_leaves_.push_back(parameter);
-  }
-  for (autograd::Node* node : nodes_below(roots_)) {
+      device_(work.parameters.device()) {
+  const autograd::edge_list outermost = edges_of(roots);
+  take_in(outermost, accumulates);
+  nested_.emplace(before_each_backward([this, outermost](const auto& edges, bool writes) {
+    if (edges != outermost && !is_in_hook) take_in(edges, writes);
+  }));
+}
+
+void TrueGradients::take_in(const autograd::edge_list& roots, bool accumulates) {
+  const std::scoped_lock lock(mutex_);
+  const auto count = [&] { return hooked_nodes_.size() + hooked_leaves_.size(); };
+  const std::size_t hooked = count();
+  for (autograd::Node* node : nodes_below(roots)) {
     bool has_hooks = false;
     for_each_hook(*node, [&](const auto& /*hook*/) { has_hooks = true; });
     if (has_hooks) hooked_nodes_.push_back(node);
@@ -132,15 +142,22 @@ TrueGradients::TrueGradients(Workspace& work, const Updater& updater, OverflowFl
     if (leaf == nullptr) continue;
     if (BackwardPasses::has_tensor_hook(*leaf)) hooked_leaves_.push_back(*leaf);
     if (!accumulates || BackwardPasses::is_hooked(*leaf)) continue;
-    const auto index = work.parameters.index_of(*leaf);
-    if (!index || !work.layout.manages(*index)) leaves_.emplace_back(*leaf, leaf->grad());
+    const auto index = work_.parameters.index_of(*leaf);
+    if (index && work_.layout.manages(*index)) continue;
+    if (leaves_.emplace(WeakTensor(leaf->getIntrusivePtr()), leaf->grad()).second)
+      leaf->mutable_grad().reset();
   }
-  if (accumulates && hooked_nodes_.empty() && hooked_leaves_.empty() && leaves_.empty()) return;
-  factor_ = updater.scale(at::scalar_tensor(weight, at::dtype(c10::kDouble).device(device_)));
-  // Now, since the audit that autograd sets off may move it.
-  if (scaled_) scale_ = updater.scale(at::scalar_tensor(1, at::dtype(c10::kFloat).device(device_)));
+  if (!factor_.defined() && !(accumulates && count() == 0 && leaves_.empty())) {
+    // A nested backward brings this into a capture's trace, of which it is no part.
+    const c10::impl::ExcludeDispatchKeyGuard unseen(kWatchKey);
+    factor_ = updater_.scale(at::scalar_tensor(weight_, at::dtype(c10::kDouble).device(device_)));
+    // Now, since the audit that autograd sets off may move it.
+    if (scaled_)
+      scale_ = updater_.scale(at::scalar_tensor(1, at::dtype(c10::kFloat).device(device_)));
+  }
+  if (count() == hooked) return;
+  roots_.insert(roots_.end(), roots.begin(), roots.end());
   wrap_all(true);
-  for (const auto& [leaf, before] : leaves_) leaf.mutable_grad().reset();
 }
 
 bool TrueGradients::in_hook() {
@@ -163,10 +180,13 @@ at::Tensor TrueGradients::unscaled(const at::Tensor& gradient, bool widens) {
 }
 
 void TrueGradients::finish() {
+  nested_.reset();
   wrap_all(false);
   hooked_nodes_.clear();
   hooked_leaves_.clear();
-  for (auto& [leaf, before] : std::exchange(leaves_, {})) {
+  for (auto& [weak, before] : std::exchange(leaves_, {})) {
+    const at::Tensor leaf(weak.lock());
+    if (!leaf.defined()) continue;
     const at::Tensor fresh = std::exchange(leaf.mutable_grad(), before);
     if (!fresh.defined()) continue;
     const at::Tensor term = unscaled(fresh).to(fresh.scalar_type());

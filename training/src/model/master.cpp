@@ -140,8 +140,9 @@ std::string half_source_refusal(const Master& master) {
   return "'" + master.name +
          "' was to be overwritten with half values, which would round its fp32 master away. Keep "
          "those values in fp32: make copies with clone() or a *_like() call rather than from "
-         "options() or dtype(), and compute from to(torch::kFloat). If they are meant to be that "
-         "coarse, write to(torch::kFloat) of them";
+         "options() or dtype(), compute from to(torch::kFloat), and give index_put_() its number "
+         "as a torch::tensor(). If they are meant to be that coarse, write to(torch::kFloat) of "
+         "them";
 }
 
 std::string sharded_write_refusal(const Master& master) {

@@ -7,6 +7,7 @@
 #include <torch/csrc/autograd/autograd.h>
 #include <torch/csrc/autograd/graph_task.h>
 
+#include "gradients/scale_leaks.h"
 #include "step/step_errors.h"
 
 namespace lockstep::detail {
@@ -43,7 +44,9 @@ void Step::backward(const BackwardPass& pass, const CallSite& site) {
   postponing([&] { keep_sums_exact(); });
   intake_.note_thread();
   const Intake::Share share = take_share(pass.options.samples);
-  const bool sync = pass.options.sync && *no_sync_depth_ == 0 && last_micro_batch();
+  // Gradients that are folded have nowhere to wait.
+  const bool sync =
+      work_.layout.folds() || (pass.options.sync && *no_sync_depth_ == 0 && last_micro_batch());
   if (work_.config.ranks == 1 || (sync && peers_.overlaps())) {
     return run_round(site, pass.options.samples.value_or(0),
                      [&](BackwardListener* listener) { run_backward(pass, share, listener); });
@@ -112,11 +115,15 @@ void Step::run_backward(const BackwardPass& pass, const Intake::Share& share,
   if (work_.config.scaled || weight != 1)
     for_the_host.emplace(work_, updater_, overflows_, std::vector{root}, weight == 0 ? 1 : weight,
                          true);
+  std::string leak;
   {
-    const Scope exact = keep_zeros(samples == 0 ? nodes_below({root}) : Nodes());
+    const bool looks = work_.config.scaled && auditor_.thorough && !host_unscales_;
+    const Scope watch = looks ? look_for_scale_leaks(leak) : Scope(nullptr);
+    const Scope exact = keep_zeros(samples == 0 ? nodes_below(edges_of({root})) : Nodes());
     passes_.run({root, pass.run, pass.options.retain_graph, samples == 0}, listener);
   }
   if (for_the_host) for_the_host->finish();
+  require(leak.empty() || host_unscales_, leak, kScaleLeaks);
 }
 
 std::vector<at::Tensor> Step::grad(const std::vector<at::Tensor>& outputs,
@@ -144,6 +151,7 @@ std::vector<at::Tensor> Step::grad(const std::vector<at::Tensor>& outputs,
 at::Tensor Step::gradient_scale() const {
   const bool is_inside = passes_.in_backward() || torch::autograd::get_current_graph_task_id() >= 0;
   const bool is_true = !is_inside || TrueGradients::in_hook();
+  if (!is_true) host_unscales_ = true;
   const at::Tensor weight =
       at::scalar_tensor(is_true || in_grad_ ? 1 : current_.weight,
                         at::dtype(c10::kFloat).device(work_.parameters.device()));

@@ -23,6 +23,13 @@ constexpr const char* kBackwardInOptimizer =
 constexpr const char* kPlainBackwardWhileScaled =
     "a plain loss.backward() ran while loss scaling is on, so its gradients would be unscaled "
     "twice; call backward(loss) or scale_loss(loss, ...) on the plugin instead";
+constexpr const char* kScaleLeaks =
+    " that carries the loss scale, which changes the result. Divide that by gradient_scale() "
+    "first, and multiply what the backward returns by it; or use register_hook(), which gets true "
+    "gradients";
+constexpr const char* kNeedsWholeGradients =
+    " needs whole gradients, and shard_gradients leaves each rank only its part. Clip with "
+    "max_grad_norm or max_grad_value, read the norm from step()'s result, or turn it off";
 constexpr const char* kClosureWithoutLoss =
     "the closure did not return a loss of one element; return the one that it ran backward on";
 constexpr const char* kShareUnknown =

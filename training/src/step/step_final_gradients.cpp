@@ -23,7 +23,8 @@ double Step::reduce(const StepSummary& sum) {
       progress_.reference = share;
     }
     require(sum.edited == 0 || factor == 1, kEditedBeforeDivisor);
-    return factor;
+    // A fold adds the ranks up.
+    return work_.layout.folds() ? factor / work_.config.ranks : factor;
   });
 }
 
@@ -57,8 +58,13 @@ bool Step::run_finalize(const CallSite& site) {
   return sum.gradient_hooks > 0;
 }
 
+void Step::require_whole_gradients(const char* call) const {
+  require(!work_.config.options.shard_gradients, call, kNeedsWholeGradients);
+}
+
 bool Step::finalize(const CallSite& site) {
   refuse_reentry("finalize_gradients()");
+  require_whole_gradients("finalize_gradients()");
   if (has_final_gradients()) return true;
   if (!last_micro_batch()) {
     current_.declined = true;

@@ -56,7 +56,7 @@ Verdict Step::meet(Occasion occasion, const CallSite& site, std::int64_t samples
 
 void Step::obey(const Verdict& verdict) {
   for (const std::size_t i : verdict.to_drop) gradients_.drop(i);
-  for (const std::size_t i : verdict.to_zero) gradients_[i].zero_();
+  for (const std::size_t i : verdict.to_zero) gradients_.zero(i);
   if (!verdict.receives) return;
   for (const std::size_t i : work_.layout.managed()) {
     std::ranges::binary_search(verdict.to_receive, i) ? gradients_.show_written(i)

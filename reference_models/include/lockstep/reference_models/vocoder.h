@@ -122,6 +122,9 @@ class Vocoder : public torch::nn::Module {
   /// Declares the present weights final, so that data-dependent initialisation leaves them alone.
   virtual void mark_initialized() {}
 
+  /// Whether a backward computes each flow again, in place of keeping its activations.
+  bool recomputes = false;
+
  protected:
   explicit Vocoder(const ModelConfig& config);
 

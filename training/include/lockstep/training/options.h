@@ -99,6 +99,8 @@ struct PluginOptions {
   std::function<void(const std::string&)> log{};
   /// Each rank keeps and updates 1/N of the masters and moments. Only for fused optimizers.
   bool shard_optimizer = false;
+  /// The same, and each keeps only 1/N of the gradients too, so `.grad` cannot be read or edited.
+  bool shard_gradients = false;
   ddp::Options distributed{};
   /// Each loss is a sum over its samples, so a step adds up ranks and micro-batches.
   bool summed_loss = false;

@@ -51,7 +51,8 @@ class Engine final : public lockstep::detail::Updater {
 
  private:
   kernels::Decision step_decision(double factor, bool is_final) const;
-  void measure(const std::vector<kernels::Segment>& table, const kernels::Decision& decision);
+  void measure(const std::vector<kernels::Segment>& table, const kernels::Decision& decision,
+               const kernels::AddUp& add_up = {});
   bool has_gradient(std::size_t index) const;
   const std::vector<kernels::Segment>& gradient_table(bool only_unfused = false);
   bool is_unfused(std::size_t index) const;

@@ -28,8 +28,29 @@ struct Operation {
   bool reads_values() const;
 };
 
+using SeeOperation = std::function<void(const Operation&)>;
+
 /// While the scope lives, `see` is called for each operation of this thread and of the backward
-/// passes that it starts, one at a time. Watches nest.
-Scope watch_operators(std::function<void(const Operation&)> see);
+/// passes that it starts, one at a time. Watches nest. `foresee` gets each operator before it runs.
+Scope watch_operators(SeeOperation see, SeeOperation foresee = {});
+
+/// It lies below autograd, and only Python's tracing would otherwise use it. No watch sees the
+/// operators of a thread that excludes it.
+constexpr auto kWatchKey = c10::DispatchKey::Fake;
+
+template <typename Visit>
+void for_each_tensor_in(std::span<const c10::IValue> values, const Visit& visit) {
+  for (const c10::IValue& value : values) {
+    if (value.isTensor() && value.toTensor().defined()) visit(value.toTensor());
+    if (value.isList())
+      for_each_tensor_in({value.toListRef().data(), value.toListRef().size()}, visit);
+  }
+}
+
+/// Whether an operator writes to this argument. The norms do so without saying it.
+inline bool is_written_to(const c10::Argument& formal) {
+  return (formal.alias_info() != nullptr && formal.alias_info()->isWrite()) ||
+         formal.name().starts_with("running_");
+}
 
 }  // namespace lockstep::detail

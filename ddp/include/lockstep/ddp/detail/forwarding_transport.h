@@ -20,6 +20,10 @@ class ForwardingTransport : public Transport {
   std::unique_ptr<Transfer> all_gather(const at::Tensor& output, const at::Tensor& input) override {
     return inner_->all_gather(output, input);
   }
+  std::unique_ptr<Transfer> all_to_all(const at::Tensor& output, const at::Tensor& input,
+                                       const std::vector<std::int64_t>& sizes) override {
+    return inner_->all_to_all(output, input, sizes);
+  }
   void abort() override { inner_->abort(); }
   std::optional<std::string> failure() override { return inner_->failure(); }
 

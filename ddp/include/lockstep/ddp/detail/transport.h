@@ -27,6 +27,10 @@ class Transport {
   /// Both are 1-D; `output` takes each rank's `input` in turn.
   virtual std::unique_ptr<Transfer> all_gather(const at::Tensor& output,
                                                const at::Tensor& input) = 0;
+  /// Both are 1-D bytes. `input` has a piece of `sizes[r]` for each rank r, and `output` takes this
+  /// rank's piece from each rank in turn.
+  virtual std::unique_ptr<Transfer> all_to_all(const at::Tensor& output, const at::Tensor& input,
+                                               const std::vector<std::int64_t>& sizes) = 0;
   /// Fails all pending and later work. Called from the monitor's thread.
   virtual void abort() = 0;
   /// An error that no wait() would report. Polled from the monitor's thread.

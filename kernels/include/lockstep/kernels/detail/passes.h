@@ -12,6 +12,9 @@ namespace lockstep::kernels {
 /// Throws UsageError for a dtype that the kernels do not take.
 Type type_of(c10::ScalarType dtype);
 
+/// Sums a tensor over the ranks.
+using AddUp = std::function<void(const at::Tensor&)>;
+
 /// The two passes from gradients to new weights, on one device.
 ///
 /// Results have the same bits for any thread count and instruction set. On CUDA each call queues a
@@ -26,8 +29,10 @@ class Passes {
   /// A Status, as a 1-D fp64 tensor on the device. Callers may write to it.
   const at::Tensor& status() const;
 
-  /// Pass 1: reads `grad` of each segment, and writes the status.
-  void measure(std::span<const Segment> segments, const Decision& decision);
+  /// Pass 1: reads `grad` of each segment, and writes the status. With `add_up`, other ranks have
+  /// the rest of each parameter, as for update(), and the result does not depend on the cuts.
+  void measure(std::span<const Segment> segments, const Decision& decision,
+               const AddUp& add_up = {});
 
   /// Pass 2, which does nothing after an overflow: multiplies each gradient by the status's
   /// multiplier, clamps it to +-`clip_value`, and updates state, master and weight. Where a weight
@@ -37,7 +42,7 @@ class Passes {
   /// chunk of their parameter. If other ranks have the rest, `add_up` must sum its argument over
   /// all of them, and all list the same such segments, empty or not.
   void update(std::span<const Segment> segments, std::span<const Recipe> recipes, double clip_value,
-              const std::function<void(const at::Tensor&)>& add_up = {});
+              const AddUp& add_up = {});
 
   /// Writes the gradient that `update` would use to `weight`, also after an overflow. `weight` is
   /// `grad` itself, or fp32 for a half gradient.

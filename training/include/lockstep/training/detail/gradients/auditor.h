@@ -74,6 +74,8 @@ class Auditor {
   void inspect_sgd(const Indices& shown, bool is_final);
   bool inspect_identity(std::size_t index, bool is_final);
   std::size_t inspect_values(const Indices& kept, Findings& findings);
+  std::size_t inspect_placeholders(const Indices& kept);
+  void note_zeroing(std::size_t index);
   void note_change(std::size_t index, std::int64_t change);
 
   const Parameters& parameters_;

@@ -91,6 +91,8 @@ class BackwardPasses {
               BackwardListener* listener);
   /// Whether the backward that is running reaches this parameter, without a nested one.
   bool is_in_graph(std::size_t index) const;
+  /// As it begins: for each parameter, about how many nodes will run before its gradient is there.
+  std::vector<std::int64_t> expected_times() const;
   /// Whether the host has an autograd hook on a managed parameter.
   bool has_host_hook(std::size_t index) const;
   /// For any leaf: whether a plugin has hooks on it, and whether the host has used register_hook().

@@ -13,6 +13,9 @@
 // A backward does not copy each gradient as it comes. The slot holds autograd's tensor, and shows
 // that, until its bucket leaves, until too many bytes are held, or until the backward ends. One
 // launch then gathers all that are held.
+//
+// If the layout folds (Note [Fold]), a slot has only its `part` of the ranks' sum in the buffers.
+// Its view is autograd's own tensor until the next round takes that, and else a placeholder.
 
 #include <lockstep/core/detail/stream_set.h>
 #include <lockstep/core/scope.h>
@@ -56,6 +59,9 @@ class Gradients {
     at::Tensor shown;
     /// A master weight, whose `.grad` follows the parameter's.
     at::Tensor mirror;
+    /// Only if the layout folds. The first is 1-D, and counts while the slot has an average.
+    at::Tensor part;
+    at::Tensor placeholder;
 
     bool present() const { return state != State::absent && state != State::sent_absent; }
     bool has_local() const { return state == State::local || state == State::mixed; }
@@ -90,6 +96,8 @@ class Gradients {
   const at::Tensor& operator[](std::size_t index) const {
     return in_final_ ? slots_[index].final_view : slots_[index].view;
   }
+  /// Whether that is a placeholder.
+  bool is_in_parts(std::size_t index) const;
   const std::vector<at::Tensor>& buffers() const { return buffers_; }
   /// For the kernels, a row for each parameter: reads its gradient, and writes to `final_view`. It
   /// is kept until the memory changes.
@@ -110,6 +118,8 @@ class Gradients {
   void release_all();
   /// Before a second gradient in one backward. Returns whether autograd will add it in fp32.
   bool continue_in_fp32(std::size_t index);
+  /// If the layout folds, before autograd adds to `.grad`.
+  void make_room(std::size_t index);
   /// `launch` adds to the slots that it returns, or overwrites them.
   void add_replayed(const std::function<const Indices&(bool overwrite)>& launch);
 
@@ -118,6 +128,8 @@ class Gradients {
   /// Hides a bucket's slots, and in one launch writes their gradients over `divisor` to `wire`,
   /// which is their part of the buffer or has its length. A second call takes in late gradients.
   void pack(const Layout::Bucket& bucket, const at::Tensor& wire, double divisor);
+  /// In place of that if the layout folds: hides a slot, and gives up its local gradient, if any.
+  at::Tensor hand_in(std::size_t index);
   /// Whether a gradient came after the slot was packed.
   bool is_late(std::size_t index) const {
     return slots_[index].in_round() && grad_of(index).defined();
@@ -148,6 +160,9 @@ class Gradients {
   /// Takes in what the host assigned to `.grad` of these hidden slots.
   void take_assigned(const Indices& indices);
   void set_all_zero(std::size_t index, bool all_zero) { slots_[index].all_zero = all_zero; }
+  void zero(std::size_t index);
+  /// Whether the host has zeroed its placeholder since the last call.
+  bool take_zeroing(std::size_t index);
   void drop(std::size_t index);
   /// Drops them all, even if it then throws for lack of memory.
   void clear();
@@ -171,6 +186,9 @@ class Gradients {
   void allocate();
   void show(std::size_t index, const at::Tensor& tensor);
 
+  void give_part(std::size_t index);
+  void take_whole(std::size_t index);
+  at::Tensor in_memory_order(std::size_t index, const at::Tensor& grad) const;
   at::Tensor release(std::size_t index);
   kernels::Flow flow_into(std::size_t index, bool keeps) const;
 

@@ -23,6 +23,8 @@ class Layout {
     int shards = 1;
     /// A parameter is cut at multiples of this, and always of 32.
     std::int64_t grain = 1;
+    /// The buffers hold only this rank's parts. See Note [Fold].
+    bool folds = false;
   };
   /// A run of elements, in memory order.
   struct Range {
@@ -45,6 +47,7 @@ class Layout {
     c10::ScalarType dtype;
     std::int64_t size = 0;
   };
+  /// One that is folded has only its members, which may be of several types.
   struct Bucket {
     int buffer;
     Range run{};
@@ -75,12 +78,14 @@ class Layout {
 
   const Options& options() const { return options_; }
   bool sharded() const { return options_.shards > 1; }
+  bool folds() const { return options_.folds; }
   /// The part of a parameter that a shard updates, and the part that this one does.
   Range part(std::size_t index, int shard) const;
   Range own(std::size_t index) const { return part(index, options_.shard); }
 
  private:
   void divide(const std::vector<std::size_t>& run);
+  std::vector<std::vector<std::size_t>> cut_by_size(const std::vector<std::size_t>& indices) const;
   void fill_buckets();
 
   const Parameters& parameters_;

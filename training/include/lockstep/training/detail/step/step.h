@@ -91,6 +91,8 @@ class Step final : private Participant, private PlainListener {
   /// Why the state is not that of a whole step, which `call` needs; or nothing.
   std::optional<std::string> why_unfinished(const std::string& call);
 
+  /// Throws UsageError with shard_gradients.
+  void require_whole_gradients(const char* call) const;
   bool accumulating() const { return current_.micro_batch > 0; }
   /// Also notices that the host has given them up.
   bool has_final_gradients();
@@ -233,6 +235,8 @@ class Step final : private Participant, private PlainListener {
   bool evaluating_ = false;
   bool in_grad_ = false;
   bool has_had_backward_ = false;
+  /// A custom backward has asked for gradient_scale().
+  mutable std::atomic<bool> host_unscales_ = false;
   /// Of the latest gradients that the host has computed by itself.
   Intake::Share plain_share_;
   /// Shared with the scopes, which may outlive this.
