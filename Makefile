@@ -10,8 +10,8 @@ PYTHON ?= $(shell sh cmake/setup.sh python)
 SETUP = BUILD="$(BUILD)" sh cmake/setup.sh
 BUILD_TARGETS = cmake --build "$(BUILD)" --parallel $(JOBS)
 BUNDLED = kernels_tests amp_tests ddp_tests plugin_tests gpu_tests reference_models_tests \
-          trainers_tests defaults_tests memory_tests lockstep-vocoder lockstep-run \
-          lockstep-bench-passes lockstep-bench-worker
+          trainers_tests defaults_tests memory_tests shares_tests lockstep-vocoder \
+          lockstep-run lockstep-bench-passes lockstep-bench-worker
 
 .PHONY: all demo test bench bundle install lint oldest clean
 .NOTPARALLEL:

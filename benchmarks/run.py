@@ -32,6 +32,7 @@ from gpu_counts import gpu_counts
 from less_memory import LESS_MEMORY_SUITES
 from registers import update_usage
 from report import as_markdown
+from same_bits import SAME_BITS_SUITES
 from targets import TARGETS, judge
 
 # Pass 1 reads a gradient. Pass 2 reads it again, and reads and writes a weight and two moments.
@@ -365,6 +366,7 @@ SUITES: dict[str, Callable[[Bench], Results]] = {
     "state": state,
     "peaks": peaks,
     **LESS_MEMORY_SUITES,
+    **SAME_BITS_SUITES,
     "saves": saves,
     "restarts": restarts,
     "rescue": rescue,

@@ -1,6 +1,6 @@
 lockstep_add_module(plugin
   src/plugin.cpp src/plugin_hooks.cpp src/plugin_checkpoints.cpp src/plugin_resize.cpp
-  src/stand_in.cpp src/weight_swaps.cpp
+  src/shares.cpp src/stand_in.cpp src/weight_swaps.cpp
   src/capture/capture.cpp src/capture/observation.cpp src/capture/trace.cpp
   src/hooks/host_hooks.cpp src/hooks/rates.cpp src/hooks/ready_made/metrics_log.cpp
   src/hooks/ready_made/plateau_schedule.cpp src/hooks/ready_made/weight_average.cpp)

@@ -1,5 +1,6 @@
 #!/bin/sh
-# Trains a tiny FloWaveNet on 2 ranks, then checks such training against one process.
+# Trains a tiny FloWaveNet on 2 ranks, then checks such training against one process: against
+# stock LibTorch within rounding, and with shares bit for bit.
 # Without the prior, so short a run would give only noise.
 # Usage: demo.sh BIN_DIR [OUT_DIR]
 set -eu
@@ -24,6 +25,7 @@ show_and_run "$bin/lockstep-run" -n 2 -- "$bin/lockstep-vocoder" train --out "$o
   --share-gpus --prior spectrum --opt-level $level --steps 600 --validate-every 100 \
   --sample-every 200
 show_and_run "$bin/lockstep-vocoder" compare --ranks 2 --opt-level $level --out "$out"
+show_and_run "$bin/lockstep-vocoder" compare --ranks 2 --opt-level $level --shares 4
 
 cat <<END
 

@@ -14,7 +14,8 @@ lockstep_add_module(training
   src/step/intake.cpp src/step/step_audit.cpp
   src/step/plain_updater.cpp src/step/step.cpp src/step/step_backward.cpp src/step/step_closure.cpp
   src/step/step_errors.cpp src/step/step_final_gradients.cpp src/step/step_meetings.cpp
-  src/step/step_result.cpp src/step/step_state.cpp src/step/workspace.cpp)
+  src/step/step_result.cpp src/step/step_shares.cpp src/step/step_state.cpp
+  src/step/workspace.cpp)
 target_link_libraries(lockstep_training PUBLIC lockstep::kernels)
 # The rules' coefficients must have the same bits on processors with and without FMA.
 set_source_files_properties(src/model/optimizers.cpp PROPERTIES SKIP_PRECOMPILE_HEADERS ON

@@ -14,6 +14,7 @@ namespace {
 detail::Workspace attach(detail::Parameters parameters, const Options& options) {
   Options usable = options;
   usable.shard_optimizer = usable.shard_gradients = false;
+  usable.shares = 0;
   usable.distributed = {};
   lockstep::detail::refuse_unusable(options, usable, "Amp");
   detail::Config config = detail::configure({options}, parameters);

@@ -43,8 +43,12 @@ Config configure(Config config, const Parameters& parameters) {
     require(!options.compact_moments || (rule != nullptr && rule->codes), "the moments of ", type,
             " cannot be compact; use exactly Adam, AdamW, SGD or Lamb on real parameters, or turn "
             "compact_moments off");
+    require(options.shares == 0 || !lockstep::detail::needs_closure(optimizer), type,
+            " evaluates the loss by itself, which shares cannot follow; leave shares at 0");
     config.needs_norms = config.needs_norms || (rule != nullptr && rule->needs_norms);
   }
+
+  if (options.shares > 0) options.accumulation_steps = (options.shares - 1) / config.ranks + 1;
 
   const OptLevel level = options.opt_level;
   auto& half = options.half_dtype;

@@ -161,8 +161,13 @@ Engine::Update Engine::update(Peers& peers, double factor, bool is_final, std::i
   const kernels::AddUp add_up = [&](const at::Tensor& sums) {
     if (layout_.sharded()) peers.add_up(sums);
   };
-  measure(covers_all ? tables[0] : gradient_table(), step_decision(factor, is_final),
-          layout_.folds() ? add_up : nullptr);
+  // With shares, whole gradients get the norm that parts would.
+  const kernels::AddUp alone = [](const at::Tensor& /*sums*/) {};
+  measure(covers_all && config_.options.shares == 0 ? tables[0] : gradient_table(),
+          step_decision(factor, is_final),
+          layout_.folds()              ? add_up
+          : config_.options.shares > 0 ? alone
+                                       : nullptr);
   update.outcome = std::make_shared<Outcome>(Outcome::Kind::attempted, number, status());
   moments.await(update.outcome);
   for (const auto& table : tables) {

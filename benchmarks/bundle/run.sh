@@ -15,7 +15,7 @@ named=("${@:2}")
 # device most often do not run beside those with several ranks.
 programs=(vocoder compare-O0 compare-O2 capture rescue)
 alone=(kernels fused amp memcheck racecheck)
-ranks=(loops plugin graphs collectives streams precision trainers defaults memory)
+ranks=(loops plugin graphs collectives streams precision trainers defaults memory shares)
 # torch.compile needs minutes for `paper`, so that benchmark runs only when it is named.
 parts=(bench "${programs[@]}" "${alone[@]}" "${ranks[@]}" compiled)
 
@@ -107,6 +107,7 @@ run_part() {
   local capture='Capture.*' rescue='Rescue.*:Aborts.*'
   case $1 in
     kernels | amp | defaults | memory) limited "$1" "$bin/$1_tests" ;;
+    shares) limited shares "$bin/shares_tests" --gtest_filter='-*Eight*' ;;
     memcheck | racecheck) sanitize "$1" ;;
     fused) limited fused "$bin/reference_models_tests" --gtest_filter="Layers/*/$engine" ;;
     graphs | loops | precision | capture | rescue) limited "$1" "$bin/plugin_tests" --gtest_filter="${!1}" ;;

@@ -91,6 +91,8 @@ std::unique_ptr<Workload> make_workload(const nlohmann::json& settings) {
           .folder = settings.value("folder", ""),
           .rescue = settings.value("rescue", ""),
           .lr = settings.at("lr"),
+          .shares = settings.value("shares", 0L),
+          .accumulation_steps = settings.value("accumulation_steps", 1L),
           .clips = settings.value("batch", 1L),
           .frames = settings.value("frames", 0L),
           .width = settings.value("width", 8L),

@@ -46,7 +46,8 @@ class OverlapWatch final : public detail::ForwardingTransport {
 };
 
 PluginOptions step_options(const Job& job, const reference_models::Vocoder& model) {
-  PluginOptions options{.max_grad_norm = 1.0};
+  PluginOptions options{
+      .max_grad_norm = 1.0, .accumulation_steps = job.accumulation_steps, .shares = job.shares};
   // A step is like any later one from the fourth on, if the first ten need not be reported on.
   if (job.count || job.marked) options.distributed.report_unused_at = 0;
   if (!job.half) return options;
@@ -130,10 +131,20 @@ class Step final : public Workload {
     return {{"seconds", 0}};
   }
 
+  /// The phases are those of the last micro-batch.
   Sample timed() {
     world_.barrier();
     overlap_->restart();
-    const double start = now(world_.device());
+    const double first_start = now(world_.device());
+    Sample sample;
+    for (const std::int64_t steps = plugin_.steps(); plugin_.steps() == steps;)
+      sample = micro_batch();
+    sample["seconds"] = now(world_.device()) - first_start;
+    return sample;
+  }
+
+  Sample micro_batch() {
+    const double start = now();
     double forward_end = start;
     if (captured_) {
       replay();
@@ -144,10 +155,10 @@ class Step final : public Workload {
     }
     const double backward_end = now();
     const StepResult result = plugin_.step();
+    if (result.accumulating()) return {};
     const double end = now(world_.device());
     TORCH_CHECK(result.applied(), "the step was skipped, so its time means nothing");
-    return {{"seconds", end - start},
-            {"forward", forward_end - start},
+    return {{"forward", forward_end - start},
             {"backward", backward_end - forward_end},
             {"tail", end - backward_end},
             {"overlap", overlap_->fraction()},

@@ -42,6 +42,9 @@ struct Job {
   /// For a step: with rescue checkpoints on, which would go to this folder.
   std::string rescue{};
   double lr = 0;
+  /// For a step: these two options of the plugin.
+  std::int64_t shares = 0;
+  std::int64_t accumulation_steps = 1;
   std::int64_t clips = 1;
   std::int64_t frames = 0;
   /// Of the transformer.

@@ -84,14 +84,19 @@ StateDict own_random_state(const World& world) {
   return state;
 }
 
-StateDict gather_random_state(const World& world) {
-  StateDict state;
+StateDict gather_random_state(const World& world, bool once_if_equal) {
+  StateDict state, first;
   for (const auto& [name, own] : own_random_state(world).tensors) {
     const std::string kind = name.substr(name.find('/'));
     const auto all = world.all_gather(own);
     for (std::size_t r = 0; r < all.size(); ++r) state.tensors[std::to_string(r) + kind] = all[r];
+    if (kind == "/own_seed") continue;
+    first.tensors["0" + kind] = all[0];
+    once_if_equal = once_if_equal && std::ranges::all_of(all, [&](const at::Tensor& one) {
+                      return one.equal(all[0]);
+                    });
   }
-  return state;
+  return once_if_equal ? first : state;
 }
 
 void check_random_state(const World& world, const StateDict& state) {

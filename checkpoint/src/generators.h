@@ -9,7 +9,8 @@ namespace lockstep::detail {
 /// communicate.
 StateDict own_random_state(const World& world);
 /// Collective. Those of every rank.
-StateDict gather_random_state(const World& world);
+/// With `once_if_equal`, ranks that agree store what one rank would.
+StateDict gather_random_state(const World& world, bool once_if_equal);
 
 /// Throws CheckpointError if the next call would fail. Does not communicate.
 void check_random_state(const World& world, const StateDict& state);

@@ -37,16 +37,20 @@ Run::Entry bucket_orders(std::size_t member, const std::string& prefix, Run& run
 
 Run::Entry generators(const Run& run) {
   const World& world = run.world;
-  return {
-      .member = 0,
-      .prefix = "random/",
-      .hooks = {[&world] { return together(world, [&] { return gather_random_state(world); }); },
-                [&world](const StateDict& state) { check_random_state(world, state); },
-                [&run](const StateDict& state) {
-                  together(run.world, [&] { load_random_state(run.world, state, run.steps()); });
-                },
-                Rescue::noted},
-      .save_alone = [&world] { return own_random_state(world); }};
+  return {.member = 0,
+          .prefix = "random/",
+          .hooks = {[&run] {
+                      return together(run.world, [&] {
+                        return gather_random_state(run.world, run.shares.has_value());
+                      });
+                    },
+                    [&world](const StateDict& state) { check_random_state(world, state); },
+                    [&run](const StateDict& state) {
+                      together(run.world,
+                               [&] { load_random_state(run.world, state, run.steps()); });
+                    },
+                    Rescue::noted},
+          .save_alone = [&world] { return own_random_state(world); }};
 }
 
 }  // namespace
@@ -104,7 +108,8 @@ std::vector<Run::Entry> Run::entries(bool with_unclaimed) {
   for (std::size_t k = 0; k < members.size(); ++k) {
     const std::string& prefix = members[k].prefix;
     Run& run = *members[k].run;
-    all.push_back(bucket_orders(k, prefix, run));
+    all.push_back(run.shares ? Entry{k, prefix + "shares/", *run.shares}
+                             : bucket_orders(k, prefix, run));
     // Another plugin's tensors are its own business, but it is marked like any state.
     const StateHooks only_marked{
         [] { return StateDict(); }, {}, [](const StateDict&) {}, Rescue::settled};

@@ -34,7 +34,6 @@ void edit_feed(Feed& feed, const std::function<void(Feed&)>& edit) {
 }
 
 void for_each_feed(int ranks, const std::function<void(const std::shared_ptr<Feed>&)>& visit) {
-  if (ranks == 1) return;
   Board& board = feed_board();
   const std::scoped_lock lock(board.mutex);
   for (const auto& one : board.feeds) {

@@ -13,7 +13,7 @@ c10::ScalarType wire_type(const Workspace& work, std::size_t index) {
   const auto own = work.layout[index].dtype;
   const PluginOptions& options = work.config.options;
   // A share may be the sum of several backward passes, which one rank would not round.
-  const bool widens = options.fp32_gradients;
+  const bool widens = options.fp32_gradients || options.shares > 0;
   return own == c10::kDouble ? own
                              : options.distributed.wire_dtype.value_or(widens ? c10::kFloat : own);
 }
@@ -24,7 +24,19 @@ std::int64_t bytes_in(std::int64_t elements, c10::ScalarType dtype) {
 
 }  // namespace
 
-Fold::Fold(Channel& channel, Workspace& work, const Indices& members)
+void add_in_order(std::vector<kernels::Flow> flows, int pieces, std::int64_t stride,
+                  c10::Device device) {
+  std::erase_if(flows, [](const kernels::Flow& flow) { return flow.size == 0; });
+  for (int piece = 0; piece < pieces; ++piece) {
+    kernels::blend(flows, {}, device);
+    for (kernels::Flow& flow : flows) {
+      flow.from = static_cast<const char*>(flow.from) + stride;
+      flow.onto = flow.to;
+    }
+  }
+}
+
+Fold::Fold(Channel& channel, Workspace& work, const Indices& members, bool has_sums)
     : channel_(channel), work_(work) {
   const Layout& layout = work.layout;
   std::vector<std::int64_t> sizes(channel.size());
@@ -40,8 +52,9 @@ Fold::Fold(Channel& channel, Workspace& work, const Indices& members)
   for (auto* next = static_cast<char*>(received_.data_ptr()); const std::size_t i : members) {
     const Gradients::Slot& slot = work.gradients.slot(i);
     const auto sum_type = kernels::type_of(slot.part.scalar_type());
+    const bool adds = has_sums || slot.has_average() || slot.in_round();
     sums_.push_back({.from = next,
-                     .onto = slot.has_average() || slot.in_round() ? slot.part.data_ptr() : nullptr,
+                     .onto = adds ? slot.part.data_ptr() : nullptr,
                      .to = slot.part.data_ptr(),
                      .size = slot.part.numel(),
                      .from_type = kernels::type_of(wire_type(work, i)),
@@ -78,17 +91,10 @@ Fold::Fold(Channel& channel, Workspace& work, const Indices& members)
   if (sent_.numel() > 0) transfer_ = channel.start_all_to_all(received_, sent_, sizes);
 }
 
-void Fold::finish() {
+void Fold::finish(int ranks) {
   if (transfer_) channel_.wait(std::move(transfer_));
   const Scope in_turn = work_.gradients.streams().take_turn();
-  std::erase_if(sums_, [](const kernels::Flow& sum) { return sum.size == 0; });
-  for (int rank = 0; rank < channel_.size(); ++rank) {
-    kernels::blend(sums_, {}, received_.device());
-    for (kernels::Flow& sum : sums_) {
-      sum.from = static_cast<const char*>(sum.from) + received_.numel() / channel_.size();
-      sum.onto = sum.to;
-    }
-  }
+  add_in_order(std::move(sums_), ranks, received_.numel() / channel_.size(), received_.device());
 }
 
 }  // namespace lockstep::detail

@@ -15,13 +15,18 @@
 
 namespace lockstep::detail {
 
+/// Runs `flows` for each of so many pieces in turn, which lie `stride` bytes apart.
+void add_in_order(std::vector<kernels::Flow> flows, int pieces, std::int64_t stride,
+                  c10::Device device);
+
 /// Some gradients on their way to the ranks that keep their parts.
 class Fold {
  public:
-  /// Takes them from their slots, and starts the transfer.
-  Fold(Channel& channel, Workspace& work, const Indices& members);
-  /// Waits for that, and adds up what has come.
-  void finish();
+  /// Takes them from their slots, and starts the transfer. `has_sums`: the parts count, although
+  /// the slots do not say so.
+  Fold(Channel& channel, Workspace& work, const Indices& members, bool has_sums = false);
+  /// Waits for that, and adds up what has come from so many ranks.
+  void finish(int ranks);
 
  private:
   Channel& channel_;

@@ -152,7 +152,7 @@ void Reducer::send(std::size_t number) {
 }
 
 void Reducer::receive(Bucket& bucket) {
-  if (bucket.fold) bucket.fold->finish();
+  if (bucket.fold) bucket.fold->finish(channel_.size());
   bucket.fold.reset();
   if (!bucket.transfer) return;
   channel_.wait(std::move(bucket.transfer));
@@ -199,7 +199,8 @@ std::exception_ptr Reducer::close(const std::exception_ptr& failure) {
     Indices late;
     std::ranges::copy_if(layout_.buckets()[b].members, std::back_inserter(late),
                          [&](std::size_t i) { return at(present, i) >= kLate; });
-    if (!late.empty()) layout_.folds() ? Fold(channel_, work_, late).finish() : send(b);
+    if (!late.empty())
+      layout_.folds() ? Fold(channel_, work_, late).finish(channel_.size()) : send(b);
   }
   for (const std::size_t b : order_) receive(buckets_[b]);
   gradients_.end_round({present, message.end()});

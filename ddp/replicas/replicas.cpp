@@ -16,6 +16,7 @@
 #include "reducer.h"
 #include "reports/pace_report.h"
 #include "reports/unused_report.h"
+#include "shares/share_sum.h"
 
 namespace lockstep::detail {
 namespace {
@@ -103,6 +104,11 @@ class WorldReplicas final : public Replicas {
     channel_.size() > 1 ? reducer_.run(backward) : Peers::average(backward);
   }
 
+  void add_shares(std::optional<std::int64_t> turn, bool is_last,
+                  const std::exception_ptr& failure) override {
+    shares_.add(turn, is_last, failure);
+  }
+
   void before_update() override {
     share_buffers();
     sums_before_ = channel_.forward_sums;
@@ -112,7 +118,10 @@ class WorldReplicas final : public Replicas {
   }
 
   void share_buffers() override {
-    if (options_.broadcast_buffers) copy_buffers(world_, parameters_, own_, sum_);
+    // With shares, rank 0 has those of share 0, whether or not that ran a backward.
+    const bool has_shares = work.config.options.shares > 0;
+    if (options_.broadcast_buffers)
+      copy_buffers(world_, parameters_, own_, has_shares ? StepHeader() : sum_);
   }
 
   void share_gradients(const Indices& indices) override {
@@ -324,6 +333,7 @@ class WorldReplicas final : public Replicas {
   Channel& channel_ = WorldAccess::channel(world_);
   Parameters& parameters_ = work.parameters;
   Reducer reducer_{channel_, work};
+  ShareSum shares_{channel_, work};
   DriftGuard drift_{world_, parameters_};
   UnusedReport unused_{channel_, work, options_.report_unused_at};
   PaceReport pace_{channel_};

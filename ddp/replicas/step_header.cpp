@@ -14,7 +14,7 @@ namespace lockstep::detail {
 namespace {
 
 std::uint64_t machine_hash(c10::Device device) {
-  if (device.is_cuda()) return gpu_hash(device);
+  if (device.is_cuda()) return Hash().add(gpu_kind(device)).value();
   return Hash().add(at::get_cpu_capability()).add(at::get_num_threads()).value();
 }
 

@@ -24,6 +24,10 @@ Plugin::Impl::Impl(const World& of_world, const Models& models, const Optimizers
       work(attach(world, {models, optimizers}, options)),
       replicas(detail::Replicas::attach(world, work, site)) {
   hooks.observers = {this, &rates, &saver, &rescuer};
+  if (options.shares == 0) return;
+  // Before the rescuer, which notes the generators.
+  hooks.observers.insert(hooks.observers.begin(), &shares.emplace(world, work, step, site));
+  run.shares = shares->state();
 }
 
 Plugin::Plugin(const World& world, const ModelRef& model, torch::optim::Optimizer& optimizer,
@@ -64,7 +68,7 @@ Plugin::PrecisionScope::PrecisionScope(Plugin& plugin) {
     if (std::uncaught_exceptions() == exceptions) self.hooks.after_forward.run();
   };
   end_.emplace(self.work.cleanups.once_at_end(end));
-  stream_.emplace(detail::own_stream());
+  stream_.emplace(self.shares ? self.shares->forward() : detail::own_stream());
   autocast_.emplace(self.parameters.device().type(), self.config.autocast,
                     self.config.options.opt_level == OptLevel::O2);
 }
@@ -82,6 +86,7 @@ void Plugin::initialize(const std::function<void()>& work, const CallSite& site)
     impl().replicas->initialize([&] { forward(work); }, site);
   }
   impl().step.end_initialization();
+  if (impl().shares) impl().shares->restart();
 }
 
 void Plugin::backward(const at::Tensor& loss, const BackwardOptions& options,
@@ -99,6 +104,21 @@ std::vector<at::Tensor> Plugin::grad(const std::vector<at::Tensor>& outputs,
                                      const std::vector<at::Tensor>& inputs,
                                      const GradOptions& options) {
   return impl().step.grad(outputs, inputs, options);
+}
+
+std::optional<std::int64_t> Plugin::share() {
+  Impl& self = impl();
+  if (self.shares) {
+    self.rescuer.begin_forward();
+    self.shares->begin();
+    self.step.note_own_choice();
+  }
+  const std::int64_t number = self.step.share();
+  return shares() == 0 || number < shares() ? std::optional(number) : std::nullopt;
+}
+
+std::int64_t Plugin::shares() const {
+  return impl().config.options.shares;
 }
 
 Scope Plugin::no_sync() {

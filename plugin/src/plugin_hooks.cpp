@@ -67,6 +67,23 @@ std::shared_ptr<samplers::LoopWatcher> closing_watcher(
   });
 }
 
+/// Null without shares. The sampler deals them out for as long as it lives.
+std::shared_ptr<samplers::Dealer> dealer_for(detail::PluginAccess::Impl& self,
+                                             const samplers::DistributedSampler& sampler) {
+  if (!self.shares) return nullptr;
+  detail::require(!sampler.options().match_python,
+                  "with match_python, a sampler's batches depend on the number of ranks; turn that "
+                  "off, or leave shares at 0");
+  const auto deal = [&self, &shares = *self.shares](std::int64_t turn, bool opens) {
+    self.rescuer.begin_forward();
+    return shares.deal(turn, opens);
+  };
+  auto dealer = std::make_shared<samplers::Dealer>(samplers::Dealer{
+      self.config.options.shares, deal, [&shares = *self.shares] { shares.rest(); }});
+  samplers::SamplerAccess::deal_by(sampler, dealer);
+  return dealer;
+}
+
 template <typename Hook>
 HookHandle add_hook(detail::HookList<Hook>& list, Hook hook) {
   detail::require(static_cast<bool>(hook), "a hook is an empty std::function; pass a callable");
@@ -233,11 +250,12 @@ HookHandle Plugin::add_sampler(const samplers::DistributedSampler& sampler,
   const auto copy = std::make_shared<samplers::DistributedSampler>(sampler);
   const auto handle = std::make_shared<HookHandle>();
   const auto watcher = closing_watcher(impl().run, copy, "state/" + name + "/", handle);
+  const auto dealer = dealer_for(impl(), sampler);
   samplers::SamplerAccess::watch(sampler, watcher);
   const HookHandle state = *handle = add_state(
       name,
       {.save =
-           [copy, watcher] {
+           [copy, watcher, dealer] {
              return StateDict{.values = {{"position", copy->state()}}};
            },
        .check = [copy](const StateDict& stored) { copy->check_state(stored_position(stored)); },

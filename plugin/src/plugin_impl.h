@@ -4,6 +4,7 @@
 
 #include "hooks/host_hooks.h"
 #include "hooks/rates.h"
+#include "shares.h"
 
 namespace lockstep {
 
@@ -22,6 +23,7 @@ struct Plugin::Impl final : detail::Run::Front, detail::StepHooks {
   void read_result() { world.size() == 1 ? step.synchronize() : step.read_result(); }
   Scope meet_between_steps(const std::string& call, const CallSite& site) override {
     Scope trained = swaps.suspend();
+    if (shares) shares->rest();
     step.host_code().run([&] { hooks.share_options(); });
     step.meet_between_steps(call, site);
     return trained;
@@ -65,6 +67,7 @@ struct Plugin::Impl final : detail::Run::Front, detail::StepHooks {
   detail::Run run{world, work, engine, step, *replicas, *this};
   detail::Saver saver{run};
   detail::Rescuer rescuer{run, saver};
+  std::optional<detail::Shares> shares;
   /// Lets a Capture notice that the plugin is gone.
   std::shared_ptr<void> alive = std::make_shared<bool>();
 };

@@ -194,6 +194,8 @@ std::vector<Setting> setting_table(Settings& s) {
        "Examples in a step, over all ranks", kPreset},
       {"Training", "accumulate", IntegerField{&s.accumulate, 1, 65536},
        "Micro-batches into which a rank splits its share", kFree},
+      {"Training", "shares", IntegerField{&s.shares, 0, 65536},
+       "Fixed parts of a batch, for the same bits on any number of ranks; 0 for none", kFree},
       {"Training", "seed", IntegerField{&s.seed, 0, kMaxSeed},
        "Seed of the weights, the data order and the crops"},
       {"Training", "optimizer", ChoiceField{&s.optimizer, {"adam", "rmsprop", "adagrad", "lamb"}},

@@ -26,6 +26,7 @@ struct Settings {
   int64_t steps = 1000;
   int64_t batch_size = 8;
   int64_t accumulate = 1;
+  int64_t shares = 0;
   int64_t seed = 0;
   std::string optimizer = "adam";
   double lr = 1e-3;

@@ -25,21 +25,25 @@ struct DistributedSampler::Impl {
     feed = detail::post_feed({.order = order,
                               .rank = options.rank,
                               .ranks = options.world_size,
-                              .first_weight = weight_of(0),
+                              .first_weight = weight_of(0, 0),
                               .is_uneven = first % ranks != 0,
                               .varies = last != first && !is_even,
                               .ends_short = last < ranks});
   }
 
-  // How many of a batch's first `count` items are this rank's.
-  int64_t own_among(int64_t count) const {
-    return (count + options.world_size - 1 - options.rank) / options.world_size;
+  // A batch is cut into so many parts, of which each rank gets one in each turn.
+  int64_t parts() const { return shares > 0 ? shares : options.world_size; }
+  int64_t turns() const { return (parts() - 1) / options.world_size + 1; }
+  int64_t part_in(int64_t of_turn) const { return of_turn * options.world_size + options.rank; }
+
+  // How many of a batch's first `count` items are this rank's in that turn.
+  int64_t own_among(int64_t count, int64_t of_turn) const {
+    return part_in(of_turn) < parts() ? (count + parts() - 1 - part_in(of_turn)) / parts() : 0;
   }
 
-  double weight_of(int64_t batch) const {
+  double weight_of(int64_t batch, int64_t of_turn) const {
     const int64_t length = batch_length(options, batch);
-    return static_cast<double>(own_among(length) * options.world_size) /
-           static_cast<double>(length);
+    return static_cast<double>(own_among(length, of_turn) * parts()) / static_cast<double>(length);
   }
 
   // The loop, or else its loader, has asked for this batch. See Note [Feeds].
@@ -52,7 +56,7 @@ struct DistributedSampler::Impl {
       if (!batch) return;
       now.open = now.open || !now.direct;
       now.unclaimed += c10::GradMode::is_enabled() ? 1 : 0;
-      now.weight = weight_of(*batch);
+      now.weight = weight_of(*batch, turn);
       if (now.weight == 0) std::tie(now.before_empty, now.emptied) = std::pair(before, now.moved);
     });
   }
@@ -74,6 +78,7 @@ struct DistributedSampler::Impl {
 
   void move_to(Position target) {
     position = target;
+    turn = 0;
     uncounted = false;
     just_loaded = false;
     unclosed = false;
@@ -100,7 +105,12 @@ struct DistributedSampler::Impl {
   std::mutex mutex;
   // Of the next batch to be consumed.
   Position position;
-  // The loader runs ahead of that. None before it begins, and once it must stop.
+  int64_t turn = 0;
+  std::weak_ptr<const Dealer> dealer;
+  // The dealer's, when the loop began.
+  int64_t shares = 0;
+  bool has_dealt = false;
+  // The loader runs ahead of that, and counts turns. None before it begins, and once it must stop.
   std::optional<int64_t> next_to_load;
   std::optional<BatchOrder> plan;
   Loop loop = Loop::None;
@@ -174,6 +184,12 @@ void SamplerAccess::watch(const DistributedSampler& sampler,
   sampler.impl_->watchers.push_back(watcher);
 }
 
+void SamplerAccess::deal_by(const DistributedSampler& sampler,
+                            const std::shared_ptr<const Dealer>& dealer) {
+  const std::scoped_lock lock(sampler.impl_->mutex);
+  sampler.impl_->dealer = dealer;
+}
+
 std::string SamplerAccess::state_at_end_of(const DistributedSampler& sampler, int64_t epoch) {
   return format_state(sampler.impl_->order, {epoch, Position::kEnd});
 }
@@ -199,8 +215,13 @@ void DistributedSampler::reset(std::optional<size_t> new_size) {
     throw UsageError("sampler: a batches() loop is running; give each loader its own sampler");
   }
   self.loading_epoch = self.position.epoch;
-  self.next_to_load = self.position.batch;
-  if (self.position.batch == Position::kEnd) self.next_to_load.reset();
+  const auto dealer = self.loop == Impl::Loop::None ? nullptr : self.dealer.lock();
+  const int64_t shares = dealer ? dealer->shares : 0;
+  if (std::exchange(self.shares, shares) != shares) self.turn = 0;
+  self.has_dealt = false;
+  self.next_to_load.reset();
+  if (self.position.batch != Position::kEnd)
+    self.next_to_load = self.position.batch * self.turns() + self.turn;
   self.just_loaded = false;
   self.unclosed = false;
   self.uncounted = self.loop == Impl::Loop::None;
@@ -214,6 +235,8 @@ void DistributedSampler::reset(std::optional<size_t> new_size) {
     // The end of a direct pass goes unheard, so one that only validates must not count at all.
     feed.open = feed.direct && c10::GradMode::is_enabled();
     feed.dry = false;
+    feed.shares = shares;
+    feed.varies = feed.varies || shares > 0;
     feed.epoch = self.loading_epoch;
     feed.requests = 0;
   });
@@ -223,22 +246,29 @@ std::optional<std::vector<size_t>> DistributedSampler::next(size_t loader_batch_
   Impl& self = *impl_;
   const SamplerOptions& options = self.options;
   const auto asked = static_cast<int64_t>(loader_batch_size);
-  const int64_t least = options.global_batch_size / options.world_size;
-  const int64_t most = least + (options.global_batch_size % options.world_size != 0);
+  const std::scoped_lock lock(self.mutex);
+  const int64_t least = options.global_batch_size / self.parts();
+  const int64_t most = least + (options.global_batch_size % self.parts() != 0);
   if (asked != 1 && asked != options.global_batch_size && (asked < least || asked > most)) {
     throw UsageError("sampler: the loader asks for batches of " + std::to_string(asked) +
                      ", but global_batch_size is " + std::to_string(options.global_batch_size) +
                      "; leave the loader's batch size at its default");
   }
-  const std::scoped_lock lock(self.mutex);
-  // Batches never grow within an epoch, so a rank that has nothing now has nothing later.
-  const bool has_more = self.next_to_load && *self.next_to_load < batch_count(options) &&
-                        self.weight_of(*self.next_to_load) > 0;
-  if (self.uncounted) self.post(has_more ? self.next_to_load : std::nullopt);
+  const int64_t turns = self.turns();
+  const auto is_own = [&](int64_t next) {
+    return next / turns < batch_count(options) && self.weight_of(next / turns, next % turns) > 0;
+  };
+  // Batches never grow within an epoch, nor parts within a batch. So a rank that has nothing in a
+  // first turn has nothing later.
+  auto& next = self.next_to_load;
+  if (next && *next % turns != 0 && !is_own(*next)) *next += turns - *next % turns;
+  const bool has_more = next && is_own(*next);
+  if (self.uncounted) self.post(has_more ? next : std::nullopt);
   if (!has_more) return std::nullopt;
-  const std::vector<size_t> all = self.plan_for(self.loading_epoch).batch((*self.next_to_load)++);
+  const auto [batch, turn] = std::div((*next)++, turns);
+  const std::vector<size_t> all = self.plan_for(self.loading_epoch).batch(batch);
   std::vector<size_t> own;
-  for (size_t i = options.rank; i < all.size(); i += options.world_size) own.push_back(all[i]);
+  for (size_t i = self.part_in(turn); i < all.size(); i += self.parts()) own.push_back(all[i]);
   return own;
 }
 
@@ -291,20 +321,32 @@ std::optional<Share> DistributedSampler::upcoming() {
       self.options.dataset_size - self.position.batch * self.options.global_batch_size, 0, length);
   return Share{.epoch = self.position.epoch,
                .index = self.position.batch,
-               .samples = self.own_among(length),
-               .padding = self.own_among(length) - self.own_among(unrepeated),
+               .samples = self.own_among(length, self.turn),
+               .padding = self.own_among(length, self.turn) - self.own_among(unrepeated, self.turn),
                .global_samples = length};
+}
+
+bool DistributedSampler::deal() {
+  std::unique_lock lock(impl_->mutex);
+  const auto dealer = impl_->shares > 0 ? impl_->dealer.lock() : nullptr;
+  const int64_t turn = impl_->turn;
+  const bool opens = !std::exchange(impl_->has_dealt, true);
+  lock.unlock();
+  return !dealer || !c10::GradMode::is_enabled() || dealer->deal(turn, opens);
 }
 
 void DistributedSampler::consume() {
   const std::scoped_lock lock(impl_->mutex);
   Position& position = impl_->position;
   impl_->post(position.batch);
+  impl_->turn = (impl_->turn + 1) % impl_->turns();
+  if (impl_->turn > 0) return;
   impl_->unclosed = ++position.batch == batch_count(impl_->options);
   if (impl_->unclosed) position = {position.epoch + 1, 0};
 }
 
 void DistributedSampler::close_loop() noexcept {
+  if (const auto dealer = impl_->dealer.lock()) dealer->rest();
   impl_->tell_watchers(false);
   const std::scoped_lock lock(impl_->mutex);
   impl_->loop = Impl::Loop::None;

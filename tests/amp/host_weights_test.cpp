@@ -45,6 +45,7 @@ std::vector<std::pair<const char*, Edit>> edits() {
              w.data().index_put_({1, 2}, 0).index_put_({w > 0.3}, 0.25);
            }},
           {"half mask", [](T w, T, K) { w.mul_((w.abs() > 0.05).to(w.scalar_type())); }},
+          {"half zeros", [](T w, T, K) { w[1].copy_(at::zeros({kWidth}, w.options())); }},
           {"fp32 copy", [](T w, T, K) { w.copy_(w.to(c10::kFloat).clone().mul_(0.999)); }},
           {"norm", [](T w, T, K) { w.div_(w.norm(2, 1, true).pow(1e-3)); }},
           {"item", [](T w, T, K) { w[0].fill_(w[1][1].item()); }},

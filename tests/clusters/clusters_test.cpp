@@ -22,6 +22,16 @@ TEST_F(OneMachine, F5AKilledRankIsNamedFirst) {
   }
 }
 
+TEST_F(OneMachine, ARunWithSharesEndsTheSameWithoutAGpuThatKeepsFailing) {
+  const std::string trainer = " test_trainer shares=3 noisy=1 level=O2 half=fp16 rescue=1 ";
+  succeed("lockstep-run -n 3" + trainer + "out=whole");
+  const Transcript result = succeed("lockstep-run -n 3 --min-ranks 2" + trainer +
+                                    "fault=bad_gpu fault_rank=0 fault_step=5");
+  EXPECT_THAT(result.err, HasSubstr("rank 0 has failed twice in a row, so 2 go on without it"));
+  EXPECT_THAT(result.out, HasSubstr("rank 1 of 2 ended at step 12"));
+  expect_same_checkpoint("whole", "run", 12);
+}
+
 TEST_F(OneMachine, F6AFrozenRankIsNamedAndEnded) {
   const Transcript result = run(R"sh(
     LOCKSTEP_HEARTBEAT_SECONDS=3 lockstep-run -n 2 --grace 1 \
@@ -156,6 +166,32 @@ TEST_F(Hosts, TorchrunSpansThemAndRestartsBoth) {
     torchrun beta $both sh -c "$trainer || exec sleep 600" &
     torchrun alpha $both $trainer; wait $!)sh"));
   expect_oracle_losses("run", step_range(7, 12, step_range(1, 8)));
+}
+
+TEST_F(Hosts, ARunWithSharesEndsTheSameWhenAnElasticTorchrunGainsAndLosesOne) {
+  if (!std::getenv("LOCKSTEP_PYTHON")) GTEST_SKIP() << "LOCKSTEP_PYTHON is not set";
+  succeed(in_network(R"sh(
+    trainer='test_trainer shares=3 noisy=1 rescue=1 steps=100'
+    on alpha $trainer out=whole
+    # Without it, torchrun itself stalls when a node joins.
+    export TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1
+    elastic='--nnodes 1:2 --nproc-per-node 1 --max-restarts 9 --rdzv-backend c10d
+             --rdzv-endpoint alpha --rdzv-conf last_call_timeout=1,keep_alive_interval=1'
+    cat >node <<END
+    echo \$WORLD_SIZE >>sizes-\$1
+    [ \$1 = beta ] && echo \$PPID \$\$ >beta
+    exec $trainer step_ms=200
+END
+    logged() { [ "$(cat run/log 2>/dev/null | wc -l)" -ge $1 ]; }
+    torchrun alpha $elastic sh node alpha & alpha=$!
+    await logged 3
+    torchrun beta $elastic sh node beta &
+    await test -s beta
+    await logged $(($(wc -l <run/log) + 5))
+    kill -9 $(cat beta)
+    wait $alpha)sh"));
+  EXPECT_THAT(text_of("sizes-alpha"), ::testing::MatchesRegex("1\n(2\n)+1\n"));
+  expect_same_checkpoint("whole", "run", 100);
 }
 
 TEST_F(Hosts, MpirunOnOneAndOnBoth) {

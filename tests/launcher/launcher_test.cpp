@@ -183,6 +183,21 @@ TEST_F(Launcher, RestartsAllRanksUpToTheLimit) {
   EXPECT_THAT(lines_in(too_few.out), ElementsAre("0", "0", "1", "1"));
 }
 
+TEST_F(Launcher, LeavesOutAGpuThatKeepsFailingWhileEnoughRemain) {
+  std::ofstream(folder / "rank") << R"sh(
+    [ $RANK = 0 ] && echo $WORLD_SIZE:$CUDA_VISIBLE_DEVICES
+    gpu=$(echo $CUDA_VISIBLE_DEVICES | cut -d , -f $((RANK + 1)))
+    [ $gpu != 5 ])sh";
+  const std::string start = "CUDA_VISIBLE_DEVICES=4,5,7 lockstep-run -n 3 --min-ranks ";
+  const Transcript enough = run(start + "2 sh rank");
+  EXPECT_EQ(enough.status, 0);
+  EXPECT_THAT(lines_in(enough.out), ElementsAre("3:4,5,7", "3:4,5,7", "2:4,7"));
+  const Transcript too_few = run(start + "3 --max-restarts 3 sh rank");
+  EXPECT_EQ(too_few.status, 1);
+  EXPECT_THAT(lines_in(too_few.out), AllOf(::testing::SizeIs(4), ::testing::Each("3:4,5,7")));
+  EXPECT_EQ(run(start + "4 true").status, 2);
+}
+
 TEST_F(Launcher, GivesEachStartItsOwnRunId) {
   const std::string start = "lockstep-run -n 2 sh -c 'echo $LOCKSTEP_RUN_ID'; ";
   const auto ids = lines_in(run(start + start).out);

@@ -156,6 +156,47 @@ TEST(Recompute, TakesCachesHooksGeneratorsAndBuffersOfTheBodysOwn) {
   });
 }
 
+TEST(Recompute, NoticesAnyOtherValueThatReachesAnOperator) {
+  const Net net;
+  const at::Tensor all = seeded({2, kWidth}, 1);
+  std::array<float, kWidth> numbers{};
+  int second = 0;
+  const auto tensor = [&] {
+    return at::tensor(std::vector<float>(kWidth, static_cast<float>(second)));
+  };
+  const at::Tensor edges = all.t().mm(all).to_sparse(), others = (edges * 2).coalesce();
+  const std::array scalars{at::scalar_tensor(2), at::scalar_tensor(3)};
+  const std::vector<std::function<at::Tensor(T)>> bodies{
+      [&](T x) { return x * all[second]; },
+      [&](T x) { return x.exp().narrow(1, second, 3); },
+      [&](T x) { return net.layer(1 - second, net.layer(second, x)); },
+      [&](T x) { return x * scalars.at(second); },
+      [&](T x) { return x * tensor().to(x.device()); },
+      [&](T x) { return x * at::from_blob(numbers.data(), {kWidth}).to(x.device()); },
+      [&](T x) { return (second == 0 ? edges : others).mm(x.t()); }};
+  for (const auto& body : bodies) {
+    second = 0;
+    const at::Tensor y =
+        recompute([&](T x) { return body(x).sin().sum(); }, net.layer(0, batch(0, 0)));
+    second = 1;
+    ++numbers[0];
+    EXPECT_THAT(thrown<UsageError>([&] { y.backward(); }), mentions("recomputed body"))
+        << &body - bodies.data();
+  }
+}
+
+TEST(Recompute, TakesListsAndTensorsFromInferenceMode) {
+  expect_same_bits([](Odd& net) {
+    const at::Tensor features = [] {
+      const c10::InferenceMode frozen;
+      return batch(0, 1) * 2;
+    }();
+    const auto body = [&](const Tensors& x) { return net.layer(1, x[0] + x[1]); };
+    net.piece(body, Tensors{net.layer(0, batch(0, 0)), features}).sum().backward();
+    return grads_of(net.parameters());
+  });
+}
+
 TEST(Recompute, RefusesWhatItCannotRepeat) {
   Odd net(true);
   const auto input = [&] { return net.layer(0, batch(0, 0)); };
@@ -166,13 +207,14 @@ TEST(Recompute, RefusesWhatItCannotRepeat) {
   double gain = 2;
   at::Tensor held = seeded({kWidth}, 1);
   const auto body = [&](T x) { return net.norm(net.layer(index, (x + held) * gain)); };
-  const std::vector<std::pair<const char*, std::function<void()>>> changes{
+  std::vector<std::pair<const char*, std::function<void()>>> changes{
       {"another tensor", [&] { ++index; }},
       {"aten::mul", [&] { gain = 3; }},
       {"batch_norm", [&] { net.eval(); }},
       {"written to since", [&] { held.add_(1); }},
       {"written to since", [&] { net.weights[index].detach().mul_(2); }},
       {"that is gone", [&] { held = held * 2; }}};
+  if (held.is_cpu()) changes.emplace_back("written to since", [&] { held.data().mul_(2); });
   for (const auto& [cause, change] : changes) {
     const at::Tensor y = recompute(body, input());
     change();

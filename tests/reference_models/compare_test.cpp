@@ -31,6 +31,14 @@ TEST_F(Compare, PassesForBothModelsAtEveryLevel) {
   EXPECT_THAT(contents(folder / "comparison.html"), HasSubstr("<b>Passed</b>"));
 }
 
+TEST_F(Compare, DemandsEqualityWithShares) {
+  const Outcome outcome =
+      succeed("compare" + kSmallInput + kWaveGlow +
+              "--steps 6 --batch-size 7 --shares 4 --ranks 3 --opt-level O2 --out .");
+  EXPECT_THAT(outcome.out, HasSubstr("weights that differ from one device's in any bit"));
+  EXPECT_THAT(outcome.out, HasSubstr("PASSED"));
+}
+
 enum class Fault : uint8_t { none, dropped_bucket, wrong_divisor, lost_contribution };
 
 /// Spoils the reduction of gradients: of all the sums, only theirs are this large.

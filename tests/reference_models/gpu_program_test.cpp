@@ -71,6 +71,11 @@ TEST_F(OnGpus, ComparePassesForBothModels) {
   }
 }
 
+TEST_F(OnGpus, SharesGiveTheBitsOfOneGpuFromGraphs) {
+  EXPECT_THAT(succeed("compare " + kNarrow + "--steps 5 --ranks 2 --shares 2").out,
+              HasSubstr("PASSED"));
+}
+
 TEST_F(OnGpus, AnOlderGpuTakesFp16AndOptionsUndoTheDefaults) {
   const std::string train = "train --overwrite --out run --steps 4" + kNarrow + kNoOutputs;
   const Outcome older = run_with(c10::str(simulator::kCapability.variable, "=75"), train, 1);

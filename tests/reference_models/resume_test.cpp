@@ -125,6 +125,16 @@ TEST_F(Resume, GoesOnWithOtherRanksButNotWithOtherData) {
   EXPECT_EQ(logged_steps(), 10);
 }
 
+TEST_F(Resume, WithSharesOtherRanksAndShardingChangeNoBit) {
+  const std::string options = train + "--shares 3 --accumulate 2 --opt-level O2 --prior spectrum ";
+  succeed(options + "--steps 8 --out whole");
+  succeed(options + "--steps 8 --save-every 4 --out run --shard-gradients", 3);
+  expect_same_as_whole();
+  fs::remove_all(folder / "run/checkpoints/step-00000008");
+  succeed("train --device cpu --out run --resume --shard-gradients=false --recompute", 2);
+  expect_same_as_whole();
+}
+
 TEST_F(Resume, IsRefusedWhileTheRunIsStillGoing) {
   Process first(folder, command(train + "--steps 1000000 --out run"));
   ASSERT_TRUE(first.wait_until([&] { return logged_steps() >= 1; })) << first.wait();
@@ -146,9 +156,11 @@ TEST_F(Resume, FailedReportsAndAClosedOutputDoNotEndARun) {
 }
 
 /// With sharded state, which goes back to the last periodic save, and without, which is rescued.
+/// With shares, each start has from 1 to 4 ranks.
 class Kills : public Resume, public ::testing::WithParamInterface<const char*> {};
 INSTANTIATE_TEST_SUITE_P(Resume, Kills,
-                         ::testing::Values("--shard-optimizer --save-every 2", "--save-every 25"));
+                         ::testing::Values("--shard-optimizer --save-every 2", "--save-every 25",
+                                           "--save-every 25 --shares 4"));
 
 // LOCKSTEP_SOAK_KILLS=100 makes this the full soak.
 TEST_P(Kills, AtRandomMomentsChangeNothing) {
@@ -161,33 +173,38 @@ TEST_P(Kills, AtRandomMomentsChangeNothing) {
   succeed(options + " --out whole", 2);
   const double step_seconds = watch.lap() / (10 * kills + 40);
 
+  const bool is_elastic = options.find("--shares") != std::string::npos;
+  Random random(kills);
+  int64_t size = 2;
   const auto start = [&] {
+    if (is_elastic) size = 1 + random.below(4);
     return std::make_unique<Process>(
-        folder, command(options + " --out run --resume", "-n 2 --max-restarts 1000"));
+        folder, command(options + " --out run --resume",
+                        c10::str("-n ", size, " --max-restarts ", is_elastic ? 0 : 1000)));
   };
   auto launcher = start();
-  Random random(kills);
   for (int kill = 0; kill < kills; ++kill) {
     // Most kills wait for new progress, and then for a part of a step; the rest hit the start-up.
     const bool at_start = random.below(5) == 0;
     const int64_t target = at_start ? 0 : logged_steps() + 1 + random.below(8);
     std::vector<pid_t> ranks;
     ASSERT_TRUE(launcher->wait_until([&] {
-      return logged_steps() >= target && (ranks = launcher->ranks()).size() == 2;
+      return logged_steps() >= target && std::ssize(ranks = launcher->ranks()) == size;
     })) << launcher->wait();
     const int64_t reached = logged_steps();
     const double delay = random.uniform() * (at_start ? 1.5 : 2 * step_seconds);
     watch.lap();
     launcher->wait_until([&] { return watch.seconds() > delay || logged_steps() > reached + 2; });
 
-    if (const int64_t victim = random.below(3); victim < 2) {
+    if (const int64_t victim = random.below(size + 1); victim < size) {
       ASSERT_EQ(::kill(ranks[victim], SIGKILL), 0);
       launcher->wait_until(
           [&] { return std::ranges::find_first_of(ranks, launcher->ranks()) == ranks.end(); });
-    } else {
-      launcher.reset();
-      launcher = start();
+      if (!is_elastic) continue;
+      launcher->wait();
     }
+    launcher.reset();
+    launcher = start();
   }
   const Outcome outcome = launcher->wait();
   ASSERT_EQ(outcome.status, 0) << outcome;

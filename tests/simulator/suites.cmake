@@ -37,6 +37,7 @@ lockstep_simulate(plugin GPUS 3
   SKIP Loop.UnlikeMachinesStayBitwiseEqual)
 lockstep_simulate(defaults GPUS 3 QUICK Noise.* TrueGradients.In* TrueGradients.AnOverflow* *.AKeptView*)
 lockstep_simulate(memory GPUS 3 QUICK *)
+lockstep_simulate(shares GPUS 3 QUICK SameBits.Random* ShareLoops.*)
 lockstep_simulate(trainers GPUS 3 QUICK Bare.* Buffers.* Earlier.* Forward.* Masters.* OwnSave.*)
 lockstep_simulate(reference_models GPUS 3 QUICK OnGpus.* */gpu GpuShape.Products*)
 lockstep_simulate(checkpoints GPUS 3 QUICK *.S5* *.AStored* AddedState.* Groups.* Keeping.Ruined*)

@@ -34,7 +34,8 @@ struct Settings {
       {"out", "run"},        {"steps", "12"}, {"save_every", "0"}, {"level", "O0"},
       {"half", "bf16"},      {"width", "7"},  {"noisy", "0"},      {"shard", "0"},
       {"load", ""},          {"fault", ""},   {"fault_rank", "0"}, {"fault_step", "0"},
-      {"fault_starts", "1"}, {"rescue", "0"}, {"background", "0"}, {"fault_delay", "0"}};
+      {"fault_starts", "1"}, {"rescue", "0"}, {"background", "0"}, {"fault_delay", "0"},
+      {"shares", "0"},       {"step_ms", "0"}};
 };
 
 struct Examples : torch::data::datasets::Dataset<Examples, at::Tensor> {
@@ -73,7 +74,18 @@ struct Stuck : lockstep::detail::ForwardingTransport {
   void abort() override { std::this_thread::sleep_for(std::chrono::hours(1)); }
 };
 
+/// The one that this rank would get.
+std::string own_gpu(const lockstep::World& world) {
+  const char* visible = std::getenv("CUDA_VISIBLE_DEVICES");
+  return visible != nullptr ? std::string(1, visible[2 * static_cast<std::size_t>(world.rank())])
+                            : std::to_string(world.rank());
+}
+
 void inject_fault(const Settings& settings, lockstep::Plugin& plugin) {
+  if (settings.text.at("fault") == "bad_gpu" && plugin.steps() >= settings.number("fault_step") &&
+      own_gpu(plugin.world()) == settings.text.at("fault_rank")) {
+    std::raise(SIGKILL);
+  }
   if (plugin.steps() != settings.number("fault_step") ||
       restart_count() >= settings.number("fault_starts")) {
     return;
@@ -118,7 +130,8 @@ void inject_fault(const Settings& settings, lockstep::Plugin& plugin) {
 
 lockstep::PluginOptions plugin_options(const Settings& settings) {
   lockstep::PluginOptions options{.opt_level = lockstep::parse_opt_level(settings.text.at("level")),
-                                  .shard_optimizer = settings.number("shard") != 0};
+                                  .shard_optimizer = settings.number("shard") != 0,
+                                  .shares = settings.number("shares")};
   if (options.opt_level == lockstep::OptLevel::O0) return options;
   options.half_dtype = settings.text.at("half") == "fp16" ? torch::kHalf : torch::kBFloat16;
   // The scale then both grows and overflows within a few steps.
@@ -161,11 +174,16 @@ void train(const lockstep::World& world, const Settings& settings) {
   };
   while (!done()) {
     for (auto& batch : sampler.batches(*loader)) {
-      const auto input = plugin.cast_input(torch::stack(batch.data.value()).to(world.device()));
-      const auto loss = plugin.forward([&] { return learner.net.loss(input); });
-      plugin.backward(loss, {.samples = batch.samples});
+      at::Tensor loss = at::zeros({});
+      if (batch.data) {
+        const auto input = plugin.cast_input(torch::stack(*batch.data).to(world.device()));
+        loss = plugin.forward([&] { return learner.net.loss(input); });
+        plugin.backward(loss, {.samples = batch.samples});
+      }
       const double mean = world.mean(loss.item<double>(), batch.samples);
       const auto result = plugin.step();
+      if (result.accumulating()) continue;
+      std::this_thread::sleep_for(std::chrono::milliseconds(settings.number("step_ms")));
       if (world.is_main()) {
         std::ofstream(out / "log", std::ios::app)
             << result.step() << ' ' << std::setprecision(17) << mean << ' ' << result.loss_scale()

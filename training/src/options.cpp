@@ -41,6 +41,20 @@ void check_scale(const LossScale& scale) {
           "growth_interval >= 1");
 }
 
+void check_shares(const PluginOptions& options) {
+  constexpr std::int64_t kMostShares = 1 << 16;
+  require(options.shares >= 0 && options.shares <= kMostShares, "shares is ", options.shares,
+          "; it must be from 0 (off) to ", kMostShares);
+  if (options.shares == 0) return;
+  require(options.accumulation_steps == 1,
+          "shares takes the place of accumulation_steps; leave that at 1, and use more shares");
+  require(
+      !options.distributed.wire_dtype,
+      "wire_dtype cannot be used with shares, whose gradients travel unrounded; leave it unset");
+  require(options.distributed.broadcast_buffers,
+          "shares needs broadcast_buffers, since each share starts from the same buffers");
+}
+
 template <typename Value>
 std::string or_unset(const std::optional<Value>& value) {
   if constexpr (std::is_same_v<Value, double>) return value ? exact(*value) : "unset";
@@ -68,6 +82,7 @@ void check_options(const PluginOptions& options) {
           options.max_consecutive_skips, "; it must be 0 (no limit) or more");
   require(options.accumulation_steps >= 1, "accumulation_steps is ", options.accumulation_steps,
           "; it must be 1 or more");
+  check_shares(options);
   if (options.loss_scale) check_scale(*options.loss_scale);
   const ddp::Options& distributed = options.distributed;
   require(distributed.bucket_bytes >= 1, "bucket_bytes is ", distributed.bucket_bytes,
@@ -98,6 +113,7 @@ std::vector<std::string> describe(const PluginOptions& options) {
           c10::str("norm_type = ", options.norm_type == GradNorm::l2 ? "l2" : "max"),
           "max_grad_value = " + or_unset(options.max_grad_value),
           c10::str("accumulation_steps = ", options.accumulation_steps),
+          c10::str("shares = ", options.shares),
           c10::str("summed_loss = ", options.summed_loss),
           c10::str("max_consecutive_skips = ", options.max_consecutive_skips),
           c10::str("shard_gradients = ", options.shard_gradients),

@@ -34,9 +34,9 @@ bool is_number(const at::Tensor& half) {
 }
 
 /// index_put_() gives its number the weight's type before we see it. Only a whole one, or one of
-/// very few bits, is likely to be what the host wrote.
-bool is_round_number(const at::Tensor& half) {
-  if (!is_number(half)) return false;
+/// very few bits, is likely to be what the host wrote. So are zeros.
+bool is_exact(const at::Tensor& half) {
+  if (!is_number(half)) return !half.any().item<bool>();
   const auto value = half.as_strided({}, {}).item<double>();
   int exponent = 0;
   const double bits = std::frexp(value, &exponent) * 16;
@@ -117,7 +117,7 @@ void check_write(const c10::FunctionSchema& schema, Arguments arguments, const O
       throw UsageError(sharded_write_refusal(*master));
     }
     if (master->was_fp32 && overwrites && operands.read.empty() &&
-        has_half_operand(arguments, std::not_fn(is_round_number))) {
+        has_half_operand(arguments, std::not_fn(is_exact))) {
       throw UsageError(half_source_refusal(*master));
     }
   }

@@ -37,6 +37,8 @@ void refuse_fp32_bytes(const NamedTensor& parameter) {
 
 Weights::Weights(Workspace& work)
     : work_(work), config_(work.config), parameters_(work.parameters), layout_(work.layout) {
+  // A read of a sharded master is rounded, and so would depend on the number of ranks.
+  whole_ = config_.options.shares > 0;
   if (config_.masters) {
     watch_weights();
     save_masters_in_archives();

@@ -28,6 +28,7 @@ struct Process {
   c10::Device device = c10::kCPU;
   std::optional<std::uint64_t> own_seed{};
   std::atomic<int> open_scopes = 0;
+  std::weak_ptr<std::function<Scope()>> dropout_route{};
   /// The states from which the latest forwards have switched, and those before them.
   std::array<std::unordered_set<std::uint64_t>, 2> starts{};
 
@@ -80,9 +81,9 @@ struct CpuState {
 };
 
 /// LibTorch's own seeding takes only 32 bits, so streams would repeat within 100,000 forwards.
-CpuState forward_stream(CpuState outer, int rank) {
-  at::mt19937_data_pod data = outer.engine.data();
-  std::uint64_t key = Hash().add(rank).add(outer.key()).value();
+CpuState stream_from(std::uint64_t key) {
+  at::mt19937 engine;
+  at::mt19937_data_pod data = engine.data();
   for (std::uint32_t& word : data.state_) {
     // SplitMix64.
     std::uint64_t mixed = key += 0x9E3779B97F4A7C15;
@@ -92,8 +93,8 @@ CpuState forward_stream(CpuState outer, int rank) {
   data.seed_ = kForwardSeed;
   data.left_ = 1;
   data.next_ = 0;
-  outer.engine.set_data(data);
-  return {outer.engine};
+  engine.set_data(data);
+  return {engine};
 }
 
 bool in_backward() {
@@ -124,7 +125,7 @@ Scope switch_generators(Extent extent) {
 
   const std::uint64_t shift = gpu && gpu->offset < kGpuRange ? process.rank * kGpuRange : 0;
   if (gpu) set_gpu_counter(process.device, {gpu->seed, gpu->offset + shift});
-  forward_stream(outer, process.rank).put_into(generator);
+  stream_from(Hash().add(process.rank).add(outer.key()).value()).put_into(generator);
   return Scope([&generator, &process, outer, gpu, shift]() mutable {
     const std::scoped_lock at_end(generator.mutex_);
     const bool was_seeded = generator.current_seed() != kForwardSeed;
@@ -139,7 +140,8 @@ Scope switch_generators(Extent extent) {
 }
 
 void call_on_own_stream(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
-  const Scope own = switch_generators(Extent::one_operator);
+  const auto route = this_process().dropout_route.lock();
+  const Scope own = route ? (*route)() : switch_generators(Extent::one_operator);
   op.callBoxedForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd, *stack);
 }
 
@@ -193,6 +195,50 @@ Scope own_stream() {
   auto switched = std::make_shared<Scope>(switch_generators(Extent::scope));
   ++this_process().open_scopes;
   return Scope([switched] { --this_process().open_scopes; });
+}
+
+struct KeyedStream::State {
+  /// With the default generators.
+  void swap() {
+    const CpuState other = CpuState::of(cpu_generator());
+    std::exchange(cpu, other).put_into(cpu_generator());
+    if (const auto now = gpu_counter(device)) set_gpu_counter(device, std::exchange(gpu, *now));
+  }
+
+  CpuState cpu;
+  GpuCounter gpu;
+  c10::Device device;
+  bool is_entered = false;
+};
+
+KeyedStream::KeyedStream(std::uint64_t key, c10::Device device)
+    : state_(std::make_shared<State>(State{stream_from(key), {key, 0}, device})) {}
+
+Scope KeyedStream::enter() const {
+  const std::scoped_lock lock(cpu_generator().mutex_);
+  if (state_->is_entered || cpu_generator().current_seed() == kForwardSeed) return Scope(nullptr);
+  state_->swap();
+  state_->is_entered = true;
+  return Scope([state = state_] {
+    const std::scoped_lock at_end(cpu_generator().mutex_);
+    state->is_entered = false;
+    state->swap();
+  });
+}
+
+Scope route_dropout(std::function<Scope()> enter) {
+  watch_dropout();
+  const auto route = std::make_shared<std::function<Scope()>>(std::move(enter));
+  return Scope([route, earlier = std::exchange(this_process().dropout_route, route)] {
+    if (this_process().dropout_route.lock() == route) this_process().dropout_route = earlier;
+  });
+}
+
+std::pair<std::uint64_t, std::uint64_t> generators_progress(c10::Device device) {
+  const std::scoped_lock lock(cpu_generator().mutex_);
+  const std::uint64_t offset = gpu_counter(device).value_or(GpuCounter()).offset;
+  return {cpu_generator().current_seed(),
+          Hash().add(CpuState::of(cpu_generator()).key()).add(offset).value()};
 }
 
 std::optional<std::uint64_t> own_seed() {

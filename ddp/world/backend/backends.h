@@ -35,6 +35,6 @@ std::shared_ptr<Transport> connect_nccl(const WorldOptions& options, const std::
 c10::Device choose_device(const WorldOptions& options);
 
 /// Covers what LibTorch chooses a GPU's kernels by, and how it divides their sums.
-std::uint64_t gpu_hash(c10::Device device);
+std::string gpu_kind(c10::Device device);
 
 }  // namespace lockstep::detail

@@ -1,6 +1,5 @@
 #include <ATen/detail/CUDAHooksInterface.h>
 #include <c10/cuda/CUDAFunctions.h>
-#include <lockstep/core/detail/hash.h>
 #include <lockstep/core/detail/libtorch.h>
 #include <lockstep/core/detail/text.h>
 
@@ -187,15 +186,15 @@ c10::Device choose_device(const WorldOptions& options) {
   return {c10::kCUDA, static_cast<c10::DeviceIndex>(index)};
 }
 
-std::uint64_t gpu_hash(c10::Device device) {
-  Hash hash;
-  for (const auto attribute : {cudaDevAttrMultiProcessorCount, cudaDevAttrComputeCapabilityMajor,
-                               cudaDevAttrComputeCapabilityMinor}) {
+std::string gpu_kind(c10::Device device) {
+  const auto attribute = [&](cudaDeviceAttr which) {
     int value = 0;
-    C10_CUDA_CHECK(cudaDeviceGetAttribute(&value, attribute, device.index()));
-    hash.add(value);
-  }
-  return hash.value();
+    C10_CUDA_CHECK(cudaDeviceGetAttribute(&value, which, device.index()));
+    return std::to_string(value);
+  };
+  return "a GPU of compute capability " + attribute(cudaDevAttrComputeCapabilityMajor) + "." +
+         attribute(cudaDevAttrComputeCapabilityMinor) + " with " +
+         attribute(cudaDevAttrMultiProcessorCount) + " multiprocessors";
 }
 
 }  // namespace lockstep::detail

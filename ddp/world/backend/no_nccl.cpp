@@ -19,8 +19,8 @@ c10::Device choose_device(const WorldOptions& options) {
   return c10::kCPU;
 }
 
-std::uint64_t gpu_hash(c10::Device /*device*/) {
-  throw UsageError(kNoCuda);
+std::string gpu_kind(c10::Device /*device*/) {
+  return {};
 }
 
 }  // namespace lockstep::detail

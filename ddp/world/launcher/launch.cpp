@@ -249,9 +249,32 @@ void check_launch_options(const ddp::LaunchOptions& options) {
   }
   if (options.command.empty()) throw UsageError("there is no program to run");
   if (options.max_restarts < 0) throw UsageError("the number of restarts cannot be negative");
+  if (options.min_ranks < 0 || options.min_ranks > options.ranks) {
+    throw UsageError("the least number of ranks is " + std::to_string(options.min_ranks) +
+                     ", but only " + std::to_string(options.ranks) + " are started");
+  }
   if (!(options.grace >= 0s && options.grace <= 24h)) {
     throw UsageError("the grace period must be from 0 to 86400 seconds");
   }
+}
+
+/// The ranks above it move down, and keep their GPUs.
+void leave_out(int rank, ddp::LaunchOptions& options) {
+  constexpr const char* kVisible = "CUDA_VISIBLE_DEVICES";
+  const Environment environment = shared_environment(options);
+  std::vector<std::string> gpus;
+  if (environment.contains(kVisible)) {
+    std::istringstream list(environment.at(kVisible));
+    for (std::string gpu; std::getline(list, gpu, ',');) gpus.push_back(gpu);
+  } else {
+    while (std::ssize(gpus) < options.ranks) gpus.push_back(std::to_string(gpus.size()));
+  }
+  // With fewer, the ranks share them or use none.
+  if (std::ssize(gpus) >= options.ranks--) gpus.erase(gpus.begin() + rank);
+  std::string& visible = options.environment[kVisible] = "";
+  for (const std::string& gpu : gpus) visible += (visible.empty() ? "" : ",") + gpu;
+  announce("rank " + std::to_string(rank) + " has failed twice in a row, so " +
+           std::to_string(options.ranks) + " go on without it");
 }
 
 }  // namespace
@@ -263,12 +286,19 @@ int launch(const LaunchOptions& options) {
   launcher::check_launch_options(options);
   const launcher::Signals signals;
   const std::string name = "lockstep-run " + detail::random_text();
+  LaunchOptions now = options;
+  if (now.max_restarts == 0 && now.min_ranks > 0) now.max_restarts = 2 * now.ranks;
+  int last_culprit = -1;
   for (int restarts = 0;; ++restarts) {
-    launcher::Attempt attempt(options, name, restarts, signals);
-    const int status = attempt.watch().status;
-    if (status != 1 || attempt.was_stopped() || restarts == options.max_restarts) return status;
+    launcher::Attempt attempt(now, name, restarts, signals);
+    const launcher::RunResult result = attempt.watch();
+    if (result.status != 1 || attempt.was_stopped() || restarts == now.max_restarts)
+      return result.status;
+    const bool again = std::exchange(last_culprit, result.culprit) == result.culprit;
+    if (again && now.min_ranks > 0 && now.ranks > now.min_ranks)
+      launcher::leave_out(std::exchange(last_culprit, -1), now);
     launcher::announce("restart " + std::to_string(restarts + 1) + " of " +
-                       std::to_string(options.max_restarts));
+                       std::to_string(now.max_restarts));
   }
 }
 

@@ -15,6 +15,8 @@ Runs PROGRAM as N ranks on this machine, which meet on the loopback interface.
 
   -n, --ranks N         The number of ranks: one for each GPU, or a few on a CPU
       --max-restarts K  Start all ranks again after a failure, up to K times (default 0)
+      --min-ranks M     Go on without a rank, and its GPU, that fails twice in a row, as long as
+                        M are left (--max-restarts then defaults to 2 for each rank)
       --grace SECONDS   After a failure, how long the other ranks have to end (default 5)
   -h, --help            Show this text
       --version         Show the version
@@ -33,10 +35,13 @@ int whole_number(const char* option, const char* text) {
 
 // None when the arguments only asked for information.
 std::optional<lockstep::ddp::LaunchOptions> parse_command_line(int argc, char** argv) {
-  constexpr option kOptions[] = {
-      {"ranks", required_argument, nullptr, 'n'}, {"max-restarts", required_argument, nullptr, 'r'},
-      {"grace", required_argument, nullptr, 'g'}, {"help", no_argument, nullptr, 'h'},
-      {"version", no_argument, nullptr, 'v'},     {}};
+  constexpr option kOptions[] = {{"ranks", required_argument, nullptr, 'n'},
+                                 {"max-restarts", required_argument, nullptr, 'r'},
+                                 {"grace", required_argument, nullptr, 'g'},
+                                 {"help", no_argument, nullptr, 'h'},
+                                 {"version", no_argument, nullptr, 'v'},
+                                 {"min-ranks", required_argument, nullptr, 'm'},
+                                 {}};
   lockstep::ddp::LaunchOptions options;
   bool has_ranks = false;
   for (;;) {
@@ -51,6 +56,7 @@ std::optional<lockstep::ddp::LaunchOptions> parse_command_line(int argc, char** 
     }
     if (key == 'n') options.ranks = whole_number("-n", optarg);
     if (key == 'r') options.max_restarts = whole_number("--max-restarts", optarg);
+    if (key == 'm') options.min_ranks = whole_number("--min-ranks", optarg);
     if (key == 'g') options.grace = std::chrono::seconds(whole_number("--grace", optarg));
     has_ranks |= key == 'n';
   }

@@ -25,6 +25,14 @@ void HostHooks::begin_backward() {
   for (StepHooks* observer : observers) observer->begin_backward();
 }
 
+void HostHooks::end_share(std::int64_t turn) {
+  for (StepHooks* observer : observers) observer->end_share(turn);
+}
+
+void HostHooks::reset() {
+  for (StepHooks* observer : observers) observer->reset();
+}
+
 void HostHooks::begin_step(HostCode& host) {
   for (StepHooks* observer : observers) observer->begin_step(host);
   run(host, before_step);

@@ -23,6 +23,8 @@ class HostHooks final : public StepHooks {
 
   void describe(Occasion occasion, Report& report) override;
   void begin_backward() override;
+  void end_share(std::int64_t turn) override;
+  void reset() override;
   void begin_step(HostCode& host) override;
   void gradients_final(HostCode& host) override;
   void begin_update() override;

@@ -1,5 +1,6 @@
 #include "training/batches.h"
 
+#include <ATen/Parallel.h>
 #include <lockstep/core/detail/pinned.h>
 
 #include <torch/data/dataloader.h>
@@ -53,6 +54,8 @@ void require_alike(const World& world, const std::vector<std::string>& facts, co
 std::unique_ptr<Corpus> open_corpus(const World& world, const Settings& settings, Log log) {
   require_alike(world, shared_options(settings),
                 "start all ranks with the same options, and give each run its own MASTER_PORT");
+  // As the plugin will, but the data and the first weights round by it too, even for a GPU.
+  if (settings.shares > 0) at::set_num_threads(1);
   const auto section = world.long_section("screening the data");
   const auto sum = [&](const at::Tensor& values) {
     world.all_reduce(values);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "training/batch_loss.h"
 #include "training/replica.h"
 #include "training/stock.h"
 
@@ -9,6 +10,7 @@
 // are two trials. In the first, both sides train freely and only the early steps are judged. In the
 // second, stock LibTorch shadows the ranks: it computes gradients from their weights, and weights
 // from their gradients, so that no difference can grow and the tolerances stay tight throughout.
+// With shares there is no rounding to allow for: Lockstep on one device must give the same bits.
 
 namespace lockstep::vocoder {
 namespace {
@@ -73,9 +75,14 @@ class Comparer {
         early_steps_(std::min(kEarlySteps, settings.steps)) {}
 
   Comparison run() {
-    train_freely();
-    world_.on_main([this] { train_stock(); });
-    train_shadowed();
+    result_.is_exact = settings_.shares > 0;
+    const Weights trained = train_freely(world_, result_.lockstep);
+    if (settings_.shares > 0) {
+      world_.on_main([&] { train_alone(trained); });
+    } else {
+      world_.on_main([this] { train_stock(); });
+      train_shadowed();
+    }
     result_.checks.push_back({"replicas: tensors not bitwise equal", unequal_, 0});
     result_.passed = world_.broadcast(all_passed(result_.checks) ? "passed" : "") == "passed";
     return result_;
@@ -91,43 +98,75 @@ class Comparer {
   }
 
   void check_replicas(Replica& replica) {
-    unequal_ = std::max({unequal_, unequal_tensors(world_, replica.model().parameters()),
-                         unequal_tensors(world_, replica.plugin().master_params())});
+    const World& world = replica.plugin().world();
+    unequal_ = std::max({unequal_, unequal_tensors(world, replica.model().parameters()),
+                         unequal_tensors(world, replica.plugin().master_params())});
   }
 
-  /// The steps that `train` takes, and nothing else.
-  void train_freely() {
-    Batches batches(corpus_, settings_, world_.rank(), world_.size());
-    Replica replica(world_, settings_, /*quiet=*/true);
-    result_.description = replica.description();
-    half_ = replica.plugin().half_dtype();
-    for (const auto& weight : replica.model().parameters()) types_.push_back(weight.scalar_type());
-    announce(result_.description);
-    announce("training " + count_of(settings_.steps, "step") + " with Lockstep");
+  /// The steps that `train` takes, and nothing else. With shares, returns the weights.
+  Weights train_freely(const World& world, Trajectory& trajectory) {
+    const bool is_ours = &trajectory == &result_.lockstep;
+    Batches batches(corpus_, settings_, world.rank(), world.size());
+    Replica replica(world, settings_, /*quiet=*/true);
+    Plugin& plugin = replica.plugin();
+    plugin.add_sampler(batches.sampler());
+    if (is_ours) {
+      result_.description = replica.description();
+      half_ = plugin.half_dtype();
+      for (const auto& weight : replica.model().parameters())
+        types_.push_back(weight.scalar_type());
+      announce(result_.description);
+      announce("training " + count_of(settings_.steps, "step") + " with Lockstep");
+    }
     replica.initialize(batches);
+    BatchLoss batch_loss(plugin, settings_.batch_size);
     StepTimes times;
     Stopwatch watch;
     batches.feed([&](const Examples& share) {
       times.data += watch.lap();
       const auto local_loss = replica.backward(share, times);
       watch.lap();
-      const StepResult step = replica.plugin().step();
-      const auto number = static_cast<double>(step.step());
-      result_.lockstep.losses.push_back(
-          {number, world_.mean(local_loss.item<double>(), std::ssize(share))});
-      result_.lockstep.grad_norms.push_back({number, step.grad_norm()});
-      result_.loss_scales.push_back({number, step.loss_scale()});
-      if (step.skipped()) result_.skips.push_back(result_.loss_scales.back());
+      const at::Tensor loss = batch_loss.add(local_loss, std::ssize(share));
+      const StepResult step = plugin.step();
       times.update += watch.lap();
-      if (world_.is_main() && step.step() == early_steps_) {
-        early_weights_ = copy_of(replica.plugin().master_params());
-      }
+      if (step.accumulating()) return true;
+      const auto number = static_cast<double>(step.step());
+      trajectory.losses.push_back({number, loss.item<double>()});
+      trajectory.grad_norms.push_back({number, step.grad_norm()});
+      times.update += watch.lap();
+      if (is_ours) result_.loss_scales.push_back({number, step.loss_scale()});
+      if (is_ours && step.skipped()) result_.skips.push_back(result_.loss_scales.back());
+      if (world.is_main() && step.step() == early_steps_ && settings_.shares == 0)
+        early_weights_ = copy_of(plugin.master_params());
       watch.lap();
       return step.step() < settings_.steps;
     });
     check_replicas(replica);
-    result_.lockstep.samples_per_second = rate(times.training());
-    result_.phases = times.per_step(settings_.steps);
+    trajectory.samples_per_second = rate(times.training());
+    if (is_ours) result_.phases = times.per_step(settings_.steps);
+    return settings_.shares > 0 ? copy_of(plugin.master_params()) : Weights();
+  }
+
+  void train_alone(const Weights& trained) {
+    announce("training the same steps on one device");
+    const Weights alone = train_freely(World({.device = world_.device()}), result_.stock);
+    const auto differing = [](const auto& ours, const auto& theirs, const auto& bytes) {
+      double count = 0;
+      for (size_t n = 0; n < ours.size(); ++n)
+        count += bytes(ours[n]).equal(bytes(theirs[n])) ? 0 : 1;
+      return count;
+    };
+    const auto of_weight = [](const at::Tensor& weight) {
+      return weight.flatten().view(at::kByte);
+    };
+    const auto of_point = [&](const Point& point) {
+      return of_weight(at::scalar_tensor(point.value, at::kDouble));
+    };
+    result_.checks.push_back({"steps whose loss differs from one device's in any bit",
+                              differing(result_.lockstep.losses, result_.stock.losses, of_point),
+                              0});
+    result_.checks.push_back({"weights that differ from one device's in any bit",
+                              differing(trained, alone, of_weight), 0});
   }
 
   void train_stock() {

@@ -20,6 +20,8 @@ struct Comparison {
 
   // The rest is filled on rank 0 only.
   std::string description{};
+  /// The other side is Lockstep with shares on one device, and not stock LibTorch.
+  bool is_exact = false;
   std::vector<Check> checks{};
   Trajectory lockstep{}, stock{};
   std::vector<Point> loss_scales{}, skips{};
@@ -27,8 +29,8 @@ struct Comparison {
   std::vector<std::pair<std::string, double>> phases{};
 };
 
-/// Collective. Trains on all ranks with the plugin, and on rank 0 with stock LibTorch in fp32, on
-/// the same global batches. `log` gets rank 0's news of each stage.
+/// Collective. Trains on all ranks with the plugin, and on rank 0 with stock LibTorch in fp32, or
+/// with shares alone, on the same global batches. `log` gets rank 0's news of each stage.
 Comparison compare(const World& world, const Settings& settings, const Corpus& corpus,
                    const Log& log);
 

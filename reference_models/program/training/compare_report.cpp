@@ -23,7 +23,9 @@ void write_comparison_report(const Comparison& comparison, const fs::path& file)
   }
 
   Page page("Lockstep against one device",
-            comparison.description + ", against stock LibTorch in one process in fp32.");
+            comparison.description + (comparison.is_exact
+                                          ? ", against the same shares in one process."
+                                          : ", against stock LibTorch in one process in fp32."));
   page.add_headline({{"result", comparison.passed ? "Passed" : "Failed"},
                      {"steps", std::to_string(ours.losses.size())},
                      {"skipped", std::to_string(comparison.skips.size())},

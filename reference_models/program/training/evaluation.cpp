@@ -9,18 +9,21 @@ double validation_loss(Replica& replica, const Corpus& corpus, const Settings& s
   const World& world = replica.plugin().world();
   const auto section = world.long_section("validating");
   const at::NoGradGuard no_grad;
-  double sum = 0;
-  int64_t samples = 0;
+  // Each clip's total and length, so that the sum has one order on any number of ranks.
+  const at::Tensor terms =
+      at::zeros({static_cast<int64_t>(corpus.held_out_size()), 2}, at::kDouble);
   for (size_t clip = world.rank(); clip < corpus.held_out_size(); clip += world.size()) {
     const auto example = corpus.held_out_example(clip, settings.validation_frames);
     if (!example) continue;
     const auto batch = stack({&*example, 1}, world.device());
     const auto loss =
         replica.plugin().forward([&] { return replica.model().loss(batch.audio, batch.mel); });
-    sum += loss.item<double>() * static_cast<double>(batch.audio.numel());
-    samples += batch.audio.numel();
+    const at::Tensor own = terms[static_cast<int64_t>(clip)].fill_(batch.audio.numel());
+    own[0].mul_(loss.item<double>());
   }
-  return world.mean(samples > 0 ? sum / static_cast<double>(samples) : 0, samples);
+  world.all_reduce(terms);
+  const at::Tensor sums = terms.sum(0);
+  return (sums[0] / sums[1]).item<double>();
 }
 
 double write_sample(Replica& replica, const Corpus& corpus, const Settings& settings,

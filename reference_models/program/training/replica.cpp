@@ -12,9 +12,10 @@ PluginOptions plugin_options(const Settings& settings, const reference_models::V
                         .shard_optimizer = settings.shard_optimizer,
                         .shard_gradients = settings.shard_gradients,
                         // The only buffer is the mark that initialisation sets.
-                        .distributed = {.broadcast_buffers = false},
+                        .distributed = {.broadcast_buffers = settings.shares > 0},
                         .compact_masters = settings.compact_masters,
-                        .compact_moments = settings.compact_moments};
+                        .compact_moments = settings.compact_moments,
+                        .shares = settings.shares};
   if (settings.dtype != "auto" && options.opt_level != OptLevel::O0) {
     options.half_dtype = settings.dtype == "fp16" ? at::kHalf : at::kBFloat16;
   }

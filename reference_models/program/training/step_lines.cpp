@@ -15,9 +15,8 @@ StepLines::StepLines(Plugin& plugin, std::function<void(const std::string&)> sin
   hooks_.add(plugin.on_overflow(on_result, Timing::late));
 }
 
-void StepLines::record_loss(const at::Tensor& share) {
-  plugin_.world().all_reduce(share);
-  next_loss_ = std::make_unique<detail::CpuCopy>(share);
+void StepLines::record_loss(const at::Tensor& loss) {
+  next_loss_ = std::make_unique<detail::CpuCopy>(loss);
 }
 
 void StepLines::write(const StepResult& result) {

@@ -11,8 +11,8 @@ class StepLines {
  public:
   StepLines(Plugin& plugin, std::function<void(const std::string&)> sink);
 
-  /// Collective, before the step. `share` is this rank's part of the batch's mean loss.
-  void record_loss(const at::Tensor& share);
+  /// The batch's, before the step.
+  void record_loss(const at::Tensor& loss);
   /// Of the last step whose result is known.
   const std::string& last() const { return last_; }
 

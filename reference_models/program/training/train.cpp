@@ -10,6 +10,7 @@
 
 #include "config_file.h"
 #include "saved_model.h"
+#include "training/batch_loss.h"
 #include "training/evaluation.h"
 #include "training/run_log.h"
 #include "training/run_report.h"
@@ -118,12 +119,15 @@ class Trainer {
     const Seconds waited = world_.waited();
     const at::Tensor loss = replica_.backward(share, times_);
     watch_.lap();
-    ++timed_steps_;
-    lines_.record_loss(
-        loss * (static_cast<double>(share.size()) / static_cast<double>(settings_.batch_size)));
+    const at::Tensor whole = batch_loss_.add(loss, std::ssize(share));
+    if (whole.defined()) {
+      ++timed_steps_;
+      lines_.record_loss(whole);
+    }
     plugin_.step();
     waited_ += world_.waited() - waited;
     times_.update += watch_.lap();
+    if (!whole.defined()) return;
     // Read once: a later collective may change the answer, and a stop must find its checkpoint.
     stopping_ = plugin_.stop_requested();
     write_outputs();
@@ -263,6 +267,7 @@ class Trainer {
   Plugin& plugin_;
   hooks::LrSchedule schedule_;
   StepLines lines_;
+  BatchLoss batch_loss_{plugin_, settings_.batch_size};
   std::optional<hooks::WeightAverage> average_;
   std::optional<RunLog> log_;
 

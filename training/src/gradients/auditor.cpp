@@ -133,7 +133,7 @@ std::size_t Auditor::inspect_placeholders(const Indices& kept) {
 }
 
 void Auditor::note_zeroing(std::size_t index) {
-  if (layout_.folds()) gradients_.slot(index).part.zero_();
+  if (layout_.folds() && gradients_.slot(index).has_average()) gradients_.slot(index).part.zero_();
   gradients_.set_all_zero(index, true);
   note_change(index, kZeroed);
 }
@@ -190,7 +190,8 @@ std::size_t Auditor::inspect_values(const Indices& kept, Findings& findings) {
       continue;
     }
     gradients_.set_all_zero(i, false);
-    if (config_.scaled || (gradients_.slot(i).has_local() && config_.ranks > 1)) {
+    const bool has_others = config_.ranks > 1 || config_.options.shares > 0;
+    if (config_.scaled || (gradients_.slot(i).has_local() && has_others)) {
       complain(c10::str("the gradient of '", parameters_[i].name, "' was edited while it was ",
                         config_.scaled ? "still loss-scaled" : "not yet averaged over ranks",
                         "; call finalize_gradients() before clip_grad_norm_ or any other edit, or "

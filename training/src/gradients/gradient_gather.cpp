@@ -155,19 +155,22 @@ void Gradients::pack(const Layout::Bucket& bucket, const at::Tensor& wire, doubl
   }
 }
 
+void Gradients::zero_absent() {
+  std::vector<kernels::Flow> flows;
+  for (const std::size_t i : layout_.managed()) {
+    if (!slots_[i].present() && !std::exchange(slots_[i].all_zero, true))
+      flows.push_back(flow_into(i, false));
+  }
+  kernels::blend(flows, {}, parameters_.device());
+}
+
 void Gradients::add_replayed(const std::function<const Indices&(bool overwrite)>& launch) {
   const Indices& managed = layout_.managed();
   streams_.clear();
   received_ = true;
   const bool adds = std::ranges::any_of(managed, [&](auto i) { return slots_[i].present(); });
   // The launches then add to every slot.
-  std::vector<kernels::Flow> zeroed;
-  for (const std::size_t i : managed) {
-    if (adds && !slots_[i].present() && !std::exchange(slots_[i].all_zero, true)) {
-      zeroed.push_back(flow_into(i, false));
-    }
-  }
-  kernels::blend(zeroed, {}, parameters_.device());
+  if (adds) zero_absent();
   try {
     for (const std::size_t i : launch(!adds)) {
       slots_[i].add_local();

@@ -80,6 +80,8 @@ void Layout::manage(const std::vector<std::size_t>& indices) {
     hash.add(i).add(static_cast<std::uint64_t>(place.dtype)).add(place.size);
     hash.add(static_cast<std::uint64_t>(dtype));
   }
+  for (Buffer& buffer : buffers_)
+    buffer.size = padded((buffer.size + options_.pieces - 1) / options_.pieces) * options_.pieces;
   // A changed parameter has shards of its own, so ranks must agree on which those are.
   for (std::size_t i = 0; i < places_.size(); ++i) {
     if (parameters_[i].revision > 0) hash.add(i).add(hash_all(parameters_[i].shape));

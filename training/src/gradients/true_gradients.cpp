@@ -2,6 +2,7 @@
 #include <ATen/ops/stack.h>
 #include <ATen/ops/where.h>
 #include <lockstep/core/detail/operator_watch.h>
+#include <lockstep/core/detail/text.h>
 #include <lockstep/training/detail/gradients/true_gradients.h>
 
 #include "gradients/engine_hooks.h"
@@ -63,7 +64,16 @@ class TrueGradients::PreHook final : public autograd::FunctionPreHook {
       : host(std::move(of)), owner_(owner) {}
   variable_list operator()(const variable_list& gradients) override {
     Call call(owner_, gradients);
-    return call.rescaled((*host)(call.shown));
+    try {
+      return call.rescaled((*host)(call.shown));
+    } catch (const std::runtime_error& error) {
+      require(!owner_.scaled_ ||
+                  std::string_view(error.what()).find("changed the type") == std::string_view::npos,
+              error.what(),
+              ". Under a loss scale a hook gets fp32, since a true gradient would underflow in "
+              "fp16; make its result from its argument, as with zeros_like(gradient)");
+      throw;
+    }
   }
   std::unique_ptr<FunctionPreHook> host;
 

@@ -1,3 +1,4 @@
+#include <lockstep/core/detail/any_layout.h>
 #include <lockstep/kernels/detail/passes.h>
 #include <lockstep/training/detail/model/buffer_copies.h>
 
@@ -23,6 +24,17 @@ void copy_buffers_into(std::vector<NamedTensor>& copies, const std::vector<Named
     }
   }
   kernels::copy(runs, device);
+}
+
+void put_buffers_back(const std::vector<NamedTensor>& copies,
+                      const std::vector<NamedTensor>& buffers, c10::Device device) {
+  std::vector<NamedTensor> filled = buffers;
+  copy_buffers_into(filled, copies, device);
+  for (std::size_t k = 0; k < filled.size(); ++k) {
+    if (k < buffers.size() && filled[k].tensor.is_same(buffers[k].tensor)) continue;
+    const auto buffer = std::ranges::find(buffers, filled[k].name, &NamedTensor::name);
+    if (buffer != buffers.end()) assign(buffer->tensor, filled[k].tensor);
+  }
 }
 
 }  // namespace lockstep::detail

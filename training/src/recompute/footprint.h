@@ -1,6 +1,7 @@
 #pragma once
 
 #include <ATen/core/Generator.h>
+#include <lockstep/core/detail/hash.h>
 #include <lockstep/core/detail/operator_watch.h>
 
 #include <map>
@@ -45,20 +46,27 @@ class Footprint {
 
  private:
   using Key = c10::weak_intrusive_ptr<c10::StorageImpl>;
-  enum class Role : std::uint8_t { made, input, read, written };
+  /// A `blank` one was allocated by the body, and no operator has written to it.
+  enum class Role : std::uint8_t { made, blank, input, read, written };
   struct Memory {
     Role role;
+    /// The rest is for one from outside. A write through data() changes only the `sample`.
     Version version{};
-    /// Of a tensor from outside, for messages.
+    std::uint64_t sample = 0;
     c10::DimVector shape{};
+    /// The same in every run.
+    std::uint64_t identity = 0;
     /// LibTorch makes numbers and from_blob() tensors without an operator, so it may be the body's.
     bool may_be_own = false;
+
+    bool is_made() const { return role <= Role::blank; }
   };
 
   void foresee(const Operation& operation);
   void see(const Operation& operation);
   void write(const at::Tensor& tensor, std::string_view by);
   void note(const at::Generator& generator);
+  void add_to(Hash& hash, const c10::IValue& value, bool reads_values) const;
   void require_known(const Key& key, const Memory& memory) const;
 
   const Footprint* first_;
@@ -73,9 +81,13 @@ class Footprint {
   bool communicates_ = false;
 };
 
+/// Which part of its memory a tensor is.
+std::uint64_t hash_place(const at::Tensor& tensor);
+
 /// Ends a message on two runs that differ.
 constexpr const char* kRepeatRemedy =
     ". The body must do the same again in backward, so pass it local variables as arguments or "
-    "capture them by value, and until then leave its tensors and its train() or eval() mode alone";
+    "capture them by value. Until then leave its tensors, their requires_grad and its train() or "
+    "eval() mode alone, as by writing x = x + y for x += y";
 
 }  // namespace lockstep::detail

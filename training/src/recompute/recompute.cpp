@@ -61,7 +61,7 @@ struct Modes {
 struct Saved {
   at::Tensor value{};
   Version version{};
-  std::int64_t size = 0;
+  std::uint64_t place = 0;
   /// It waits for a later run, and is let go again when it has been used.
   bool is_dropped = false;
 };
@@ -76,7 +76,9 @@ class Recomputation : public std::enable_shared_from_this<Recomputation> {
     for (const at::Tensor& input : inputs) {
       const auto twin =
           std::ranges::find(inputs, input.unsafeGetTensorImpl(), &at::Tensor::unsafeGetTensorImpl);
-      inputs_.push_back({{input.defined() ? input.tensor_data() : input, false},
+      const bool can_save = input.defined() && !input.is_inference();
+      inputs_.push_back({{can_save ? input.tensor_data() : at::Tensor(), false},
+                         can_save ? at::Tensor() : input,
                          input.defined() && input.requires_grad(),
                          static_cast<std::size_t>(twin - inputs.begin())});
     }
@@ -106,6 +108,8 @@ class Recomputation : public std::enable_shared_from_this<Recomputation> {
   class Hooks;
   struct Input {
     autograd::SavedVariable values;
+    /// In place of that, one from inference mode.
+    at::Tensor constant;
     bool requires_grad;
     /// The first that is the same tensor.
     std::size_t twin;
@@ -122,7 +126,7 @@ class Recomputation : public std::enable_shared_from_this<Recomputation> {
       at::Tensor value = input.twin < inputs.size() ? inputs[input.twin] : input.values.unpack();
       if (value.defined() && input.twin == inputs.size())
         value = value.tensor_data().set_requires_grad(input.requires_grad);
-      inputs.push_back(std::move(value));
+      inputs.push_back(value.defined() ? value : input.constant);
     }
     std::vector<Saved> fresh;
     Footprint second(inputs, &first_);
@@ -132,14 +136,14 @@ class Recomputation : public std::enable_shared_from_this<Recomputation> {
 
     const auto matches = [](const Saved& now, const std::weak_ptr<Saved>& weak) {
       const auto saved = weak.lock();
-      return !saved || saved->size == now.size;
+      return !saved || saved->place == now.place;
     };
     require(std::ranges::equal(fresh, saved_, matches),
             "a recomputed body saved other tensors the second time", kRepeatRemedy);
     for (std::size_t k = 0; k < fresh.size(); ++k) {
       const auto saved = saved_[k].lock();
       if (saved && saved->is_dropped)
-        *saved = {fresh[k].value, fresh[k].version, saved->size, true};
+        *saved = {fresh[k].value, fresh[k].version, saved->place, true};
     }
   }
 
@@ -158,7 +162,7 @@ class Recomputation::Hooks final : public autograd::SavedVariableHooks {
       : owner_(std::move(owner)), on_save_(std::move(on_save)) {}
 
   void call_pack_hook(const at::Tensor& tensor) override {
-    *saved_ = {tensor.tensor_data(), Version(tensor), tensor.numel()};
+    *saved_ = {tensor.tensor_data(), Version(tensor), hash_place(tensor)};
     std::exchange(on_save_, nullptr)(saved_);
   }
   at::Tensor call_unpack_hook() override { return owner_->unpack(*saved_); }

@@ -29,12 +29,16 @@ bool is_at_work(const Feed& feed) {
 
 }  // namespace
 
+void Intake::for_each_feed(const std::function<void(const std::shared_ptr<Feed>&)>& visit) const {
+  if (ranks_ > 1 || shares_ > 0) detail::for_each_feed(ranks_, visit);
+}
+
 /// Other samplers may have moved too, as for validation or a look at one batch.
 std::shared_ptr<Feed> Intake::choose() {
   const auto current = current_.lock();
   std::shared_ptr<Feed> chosen;
   std::tuple<bool, bool, bool, bool, bool, bool, std::uint64_t> best;
-  for_each_feed(ranks_, [&](const std::shared_ptr<Feed>& feed) {
+  for_each_feed([&](const std::shared_ptr<Feed>& feed) {
     note_pace(*feed);
     const bool has_moved = feed->moved > last_backward_;
     const bool is_current = feed == current;
@@ -59,18 +63,18 @@ Intake::Share Intake::weigh(const Feed& feed) const {
   }
   require(feed.weight > 0, kShareEmpty);
   const bool began_empty =
-      feed.before_empty < last_micro_batch_ && last_micro_batch_ < feed.emptied;
+      shares_ == 0 && feed.before_empty < last_micro_batch_ && last_micro_batch_ < feed.emptied;
   return {feed.weight, began_empty ? 0 : feed.weight};
 }
 
-Intake::Share Intake::take(Loss loss) {
+Intake::Share Intake::take(Loss loss, bool picks_data) {
   const std::shared_ptr<Feed> chosen = choose();
   current_ = chosen;
   Feed own;
   bool is_disputed = false;
   if (chosen) edit_feed(*chosen, [&](Feed& feed) { own = feed; });
   const auto were_moving = std::exchange(moving_, {});
-  for_each_feed(ranks_, [&](const std::shared_ptr<Feed>& feed) {
+  for_each_feed([&](const std::shared_ptr<Feed>& feed) {
     feed->unclaimed = 0;
     const bool is_moving = is_running(*feed) && feed->moved > last_backward_;
     if (is_moving) moving_.push_back(feed.get());
@@ -82,19 +86,21 @@ Intake::Share Intake::take(Loss loss) {
     feed->is_counted = feed->is_counted || loss == Loss::counted;
   });
   last_backward_ = feed_clock();
+  require(!chosen || shares_ == 0 || own.shares == shares_ || (picks_data && ranks_ == 1),
+          kSamplerWithoutShares);
   if (!chosen || loss != Loss::mean || own.is_counted) return {};
   require(!is_disputed, kSharesDiffer);
   return weigh(own);
 }
 
 void Intake::note_validation() const {
-  for_each_feed(ranks_, [](const std::shared_ptr<Feed>& feed) {
+  for_each_feed([](const std::shared_ptr<Feed>& feed) {
     if (feed->open) feed->unclaimed = 0;
   });
 }
 
 void Intake::note_use() const {
-  for_each_feed(ranks_, [](const std::shared_ptr<Feed>& feed) {
+  for_each_feed([](const std::shared_ptr<Feed>& feed) {
     note_pace(*feed);
     feed->unclaimed = 0;
   });
@@ -113,7 +119,7 @@ void Intake::end_micro_batch() {
 
 SamplerReport Intake::report() const {
   SamplerReport report{.samplers = {}, .epochs = epochs_};
-  for_each_feed(ranks_, [&](const std::shared_ptr<Feed>& feed) {
+  for_each_feed([&](const std::shared_ptr<Feed>& feed) {
     report.samplers.emplace_back(feed->order, feed->rank, feed->trained);
   });
   return report;

@@ -17,6 +17,7 @@ StepResult Step::step(const CallSite& site) {
   require_no_closure_needed();
   intake_.end_micro_batch();
   passes_.end_visits();
+  add_shares(site);
   if (!last_micro_batch()) return end_micro_batch();
   Ending ending;
   StepResult result = run_step(site, ending);

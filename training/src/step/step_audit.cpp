@@ -44,7 +44,7 @@ void Step::audit() {
   if (findings.discarded && is_final()) {
     abandon();
   } else if (findings.discarded) {
-    current_.tally = {};
+    current_.tally = current_.added;
     current_.visits.clear();
     current_.counted = current_.edited = false;
   }

@@ -47,7 +47,7 @@ void Step::backward(const BackwardPass& pass, const CallSite& site) {
   // Gradients that are folded have nowhere to wait.
   const bool sync =
       work_.layout.folds() || (pass.options.sync && *no_sync_depth_ == 0 && last_micro_batch());
-  if (work_.config.ranks == 1 || (sync && peers_.overlaps())) {
+  if (!has_shares() && (work_.config.ranks == 1 || (sync && peers_.overlaps()))) {
     return run_round(site, pass.options.samples.value_or(0),
                      [&](BackwardListener* listener) { run_backward(pass, share, listener); });
   }
@@ -58,9 +58,10 @@ void Step::backward(const BackwardPass& pass, const CallSite& site) {
   } catch (...) {
     // The others learn of it in a round, which then throws here too.
     abandon();
+    add_shares(site, std::current_exception());
     run_round(site, 0, [](BackwardListener*) { throw; });
   }
-  if (sync) run_round(site, 0, {});
+  if (sync && !has_shares()) run_round(site, 0, {});
 }
 
 void Step::run_round(const CallSite& site, std::int64_t samples,
@@ -164,7 +165,10 @@ Intake::Share Step::take_share(std::optional<std::int64_t> samples) {
   const bool needs_none = samples == 0 || work_.config.options.summed_loss;
   Intake::Share share;
   postponing([&] {
-    share = intake_.take(needs_none ? Loss::needs_no_weight : samples ? Loss::counted : Loss::mean);
+    share = intake_.take(needs_none ? Loss::needs_no_weight
+                         : samples  ? Loss::counted
+                                    : Loss::mean,
+                         current_.picks_data);
   });
   return share;
 }

@@ -30,6 +30,18 @@ constexpr const char* kScaleLeaks =
 constexpr const char* kNeedsWholeGradients =
     " needs whole gradients, and shard_gradients leaves each rank only its part. Clip with "
     "max_grad_norm or max_grad_value, read the norm from step()'s result, or turn it off";
+constexpr const char* kSharesWrite =
+    "a forward wrote to a weight, or the replicas differ, so the shares do not all start from the "
+    "same weights. Write to them between steps on all ranks, or inside initialize()";
+constexpr const char* kNoShare =
+    "a backward ran in a micro-batch in which this rank has no share; run it only if the batch has "
+    "data, or if share() gives a number";
+constexpr const char* kCutShort =
+    "a step cannot end before all of its shares have had their turn, since their number so far "
+    "depends on the number of ranks; call step() with no backward for an empty one";
+constexpr const char* kSamplerWithoutShares =
+    "a sampler feeds this backward, and does not deal out shares. Pass it to add_sampler(), and "
+    "then write `for (auto& batch : sampler.batches(*loader))`";
 constexpr const char* kClosureWithoutLoss =
     "the closure did not return a loss of one element; return the one that it ran backward on";
 constexpr const char* kShareUnknown =

@@ -14,17 +14,19 @@ double Step::reduce(const StepSummary& sum) {
   return guarded([&] {
     require(total.declared == 0 || total.undeclared == 0, kMixedSampleCounts);
     if (total.shares == 0) return 0.0;
-    double factor = work_.config.ranks;
+    const auto parts =
+        static_cast<double>(has_shares() ? work_.config.options.shares : work_.config.ranks);
+    double factor = parts;
     if (!work_.config.options.summed_loss) factor /= total.weight();
     if (total.declared > 0) {
-      const double share = static_cast<double>(total.samples) / work_.config.ranks;
+      const double share = static_cast<double>(total.samples) / parts;
       factor = progress_.reference / share;
       // Keeps the next step's stored gradients near their true size, which matters in fp16.
       progress_.reference = share;
     }
     require(sum.edited == 0 || factor == 1, kEditedBeforeDivisor);
-    // A fold adds the ranks up.
-    return work_.layout.folds() ? factor / work_.config.ranks : factor;
+    // These store a sum, and not a mean.
+    return work_.layout.folds() || has_shares() ? factor / parts : factor;
   });
 }
 
@@ -51,6 +53,7 @@ bool Step::has_final_gradients() {
 
 /// Returns whether any rank has run hooks.
 bool Step::run_finalize(const CallSite& site) {
+  add_shares(site);
   const StepSummary sum = meet(Occasion::finalize, site).sum;
   const double factor = reduce(sum);
   share_overflows(sum);

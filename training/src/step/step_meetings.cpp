@@ -5,6 +5,8 @@
 
 #include <algorithm>
 
+#include "step/step_errors.h"
+
 namespace lockstep::detail {
 
 /// What `action` throws waits for the next meeting, where the other ranks expect this one.
@@ -51,6 +53,8 @@ Verdict Step::meet(Occasion occasion, const CallSite& site, std::int64_t samples
   guarded([&] { obey(verdict); });
   // A joined rank keeps final gradients that the others' hosts have discarded.
   if (verdict.realigned || (is_final() && verdict.sum.is_final == 0)) abandon();
+  // One rank alone would not have skipped the step.
+  require(!verdict.realigned || !has_shares(), kSharesWrite);
   return verdict;
 }
 
@@ -87,6 +91,10 @@ void Step::fail(const std::exception_ptr& failure) {
 /// A joined rank concludes in a call of its own, so that it can serve the means in others' hooks.
 void Step::follow(Occasion occasion, const CallSite& site) {
   Ending ending;
+  if (occasion == Occasion::round && has_shares()) {
+    meet(occasion, site);
+    return guarded([&] { peers_.add_shares(std::nullopt, false, nullptr); });
+  }
   if (occasion == Occasion::round) run_round(site, 0, {});
   if (occasion == Occasion::step) run_step(site, ending);
   if (occasion == Occasion::conclusion) conclude(site);

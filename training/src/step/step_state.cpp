@@ -15,7 +15,7 @@ Step::Step(Workspace& work, Peers& peers, Updater& updater, StepHooks* hooks)
       updater_(updater),
       hooks_(hooks != nullptr ? *hooks : no_hooks_),
       buffers_(work.parameters),
-      intake_(work.config.ranks) {
+      intake_(work.config.ranks, work.config.options.shares) {
   if (work.config.scaled) {
     const c10::InferenceMode writable_later(false);
     overflows_.value = at::zeros({}, at::dtype(c10::kFloat).device(work.parameters.device()));
@@ -44,6 +44,7 @@ void Step::abandon() {
   gradients_.clear();
   if (overflows_.used) overflows_.value.zero_();
   if (was_final) updater_.discard();
+  hooks_.reset();
 }
 
 void Step::forget_forwards() {

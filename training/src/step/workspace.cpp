@@ -13,13 +13,15 @@ constexpr int kMostRanksInHalf = 8;
 Layout::Options layout_options(const Config& config, c10::Device device) {
   const PluginOptions& options = config.options;
   const bool folds = options.shard_gradients && config.ranks > 1;
-  return {.fp32 = folds || options.fp32_gradients || options.accumulation_steps > 1 ||
+  return {.fp32 = folds || options.shares > 0 || options.fp32_gradients ||
+                  options.accumulation_steps > 1 ||
                   (device.is_cuda() && config.ranks > kMostRanksInHalf),
           .bucket_bytes = options.distributed.bucket_bytes,
           .shard = options.shard_optimizer ? config.rank : 0,
           .shards = options.shard_optimizer ? config.ranks : 1,
           .grain = config.needs_norms || folds ? kernels::kChunkSize : 1,
-          .folds = folds};
+          .folds = folds,
+          .pieces = options.shares > 0 && !folds ? config.ranks : 1};
 }
 
 }  // namespace

@@ -19,6 +19,9 @@ struct LaunchOptions {
   std::map<std::string, std::string> environment{};
   /// After a failure, how long the other ranks have to end by themselves, and again after SIGTERM.
   std::chrono::duration<double> grace{5};
+  /// A rank that causes two failures in a row is left out from then on, with its GPU, as long as
+  /// so many remain. A `max_restarts` of 0 then means two for each rank. 0: never.
+  int min_ranks = 0;
 };
 
 /// Runs `command` as ranks on this machine, as `lockstep-run` does, and waits for them. Nothing

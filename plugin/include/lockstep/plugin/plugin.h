@@ -100,6 +100,13 @@ class Plugin {
   /// ranks its parameters and buffers. If `work` throws, the other ranks throw PeerError.
   void initialize(const std::function<void()>& work, const CallSite& site = {});
 
+  /// Which share of the step this rank computes in this micro-batch, for a loop without a sampler.
+  /// With the option `shares` it may have none, and from this call to step() the default generators
+  /// are that share's own.
+  std::optional<std::int64_t> share();
+  /// That option.
+  std::int64_t shares() const;
+
   // Backward.
 
   /// Scales `loss`, runs backward and averages the gradients while it runs; `.grad` stays scaled.
@@ -260,8 +267,9 @@ class Plugin {
   /// Calls `scheduler` with the rates that the optimizers would have without such schedules.
   void without_schedules(const std::function<void()>& scheduler);
 
-  /// Checkpoints the position of `sampler`. Throws UsageError if it is made for another rank. Does
-  /// not communicate: the next step throws DivergenceError if ranks' samplers differ in an option.
+  /// Checkpoints the position of `sampler`, and has it deal out any `shares`. Throws UsageError if
+  /// it is made for another rank. Does not communicate: the next step throws DivergenceError if
+  /// ranks' samplers differ in an option.
   HookHandle add_sampler(const samplers::DistributedSampler& sampler,
                          const std::string& name = "sampler");
   /// Saves and loads all of `other` with this plugin, so that a GAN's two halves are always of one

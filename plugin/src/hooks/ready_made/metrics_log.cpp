@@ -4,6 +4,7 @@
 #include <lockstep/plugin/hooks.h>
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <nlohmann/json.hpp>
 
@@ -17,6 +18,23 @@ nlohmann::ordered_json json_number(double value) {
   const bool whole = std::abs(value) < 1e15 && value == std::trunc(value);
   return whole ? nlohmann::ordered_json(static_cast<std::int64_t>(value))
                : nlohmann::ordered_json(value);
+}
+
+/// Collective. All ranks' terms, in an order that does not depend on who had which.
+std::vector<std::array<double, 3>> all_in_one_order(const World& world,
+                                                    const std::vector<std::array<double, 3>>& own) {
+  using Term = std::array<double, 3>;
+  std::string bytes;
+  for (const std::string& part : world.all_gather(
+           std::string(reinterpret_cast<const char*>(own.data()), own.size() * sizeof(Term)),
+           "MetricsLog"))
+    bytes += part;
+  std::vector<Term> all(bytes.size() / sizeof(Term));
+  std::ranges::copy(bytes, reinterpret_cast<char*>(all.data()));
+  // By their bits, since NaN has no place among numbers.
+  std::ranges::sort(
+      all, {}, [](const Term& term) { return std::bit_cast<std::array<std::uint64_t, 3>>(term); });
+  return all;
 }
 
 }  // namespace
@@ -104,15 +122,24 @@ std::optional<std::string> MetricsLog::take_finished() {
   const auto finished = std::exchange(finished_, nullptr);
   if (!finished) return std::nullopt;
   const StepResult& result = *finished->result;
-  // For each metric, its total and its count.
-  std::vector<double> numbers(2 * names_.size());
+  // Each is a metric, a total and a count.
+  std::vector<std::array<double, 3>> terms;
   for (const Line::Term& term : finished->terms) {
     const auto count = static_cast<double>(term.count);
-    numbers[2 * term.metric] += *term.value.get().to(c10::kDouble).const_data_ptr<double>() * count;
-    numbers[2 * term.metric + 1] += count;
+    const double value = *term.value.get().to(c10::kDouble).const_data_ptr<double>();
+    terms.push_back({static_cast<double>(term.metric), value * count, count});
   }
+  const World& world = plugin_.world();
+  const bool has_shares = plugin_.shares() > 0;
+  if (has_shares) terms = all_in_one_order(world, terms);
+  std::vector<double> numbers(2 * names_.size());
+  for (const auto& [metric, total, count] : terms) {
+    numbers[2 * static_cast<std::size_t>(metric)] += total;
+    numbers[2 * static_cast<std::size_t>(metric) + 1] += count;
+  }
+  at::Tensor means = at::tensor(numbers, c10::kDouble);
   // One collective for all: the ratio of two means over ranks is the ratio of the sums.
-  const at::Tensor means = plugin_.world().mean(at::tensor(numbers, c10::kDouble), 1, "MetricsLog");
+  if (!has_shares) means = world.mean(means, 1, "MetricsLog");
   if (!plugin_.world().is_main()) return std::nullopt;
   nlohmann::ordered_json line{{"step", result.step()}};
   for (std::size_t i = 0; i < names_.size(); ++i) {

@@ -50,9 +50,10 @@ class DistributedSampler final : public torch::data::samplers::Sampler<> {
   explicit DistributedSampler(SamplerOptions options);
 
   /// The rest of the current epoch, for a range-for, from a loader that was made with this sampler.
-  /// Every rank gets one Batch for each global batch. A batch counts as consumed once the loop has
-  /// received it; after a `break`, the next call goes on with the following one.
-  /// Throws UsageError if the loader has another sampler, or drops or reorders batches.
+  /// Every rank gets one Batch for each global batch, or with a plugin's `shares`, for each of its
+  /// micro-batches. A batch counts as consumed once the loop has received it; after a `break`, the
+  /// next call goes on with the following one. Throws UsageError if the loader has another sampler,
+  /// or drops or reorders batches.
   template <typename Loader>
   Batches<Loader> batches(Loader& loader) {
     return Batches<Loader>(*this, loader);
@@ -102,6 +103,7 @@ class DistributedSampler final : public torch::data::samplers::Sampler<> {
   void open_loop(const torch::data::FullDataLoaderOptions& loader);
   void require_own_loader() const;
   std::optional<Share> upcoming();
+  bool deal();
   void consume();
   void close_loop() noexcept;
 
@@ -162,15 +164,18 @@ class Batches {
 
   void advance() {
     current_.reset();
-    const std::optional<Share> share = sampler_.upcoming();
-    if (!share) return;
-    value_type batch{*share, std::nullopt};
-    if (share->samples > 0) {
-      if (!fetch()) throw UsageError("the data loader ended before its sampler did");
-      batch.data.emplace(std::move(**loaded_));
+    while (!current_) {
+      const std::optional<Share> share = sampler_.upcoming();
+      if (!share) return;
+      const bool is_wanted = sampler_.deal();
+      value_type batch{*share, std::nullopt};
+      if (share->samples > 0) {
+        if (!fetch()) throw UsageError("the data loader ended before its sampler did");
+        batch.data.emplace(std::move(**loaded_));
+      }
+      sampler_.consume();
+      if (is_wanted) current_.emplace(std::move(batch));
     }
-    sampler_.consume();
-    current_.emplace(std::move(batch));
   }
 
   // A loader refuses to begin again while it has batches in flight.

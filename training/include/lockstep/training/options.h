@@ -108,6 +108,9 @@ struct PluginOptions {
   bool compact_masters = false;
   /// Keeps the moments of Adam, AdamW, SGD and LAMB in a byte each, but for small tensors.
   bool compact_moments = false;
+  /// Makes a step this many micro-batches over all ranks, and gives it the same bits on any number
+  /// of them. It takes the place of `accumulation_steps`. 0: off.
+  std::int64_t shares = 0;
 };
 
 namespace amp {

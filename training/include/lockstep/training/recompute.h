@@ -34,6 +34,9 @@ auto recompute(Body body, Arguments... arguments) {
   const auto for_each_tensor = [](std::tuple<Arguments...>& all, const auto& visit) {
     [[maybe_unused]] const auto one = [&]<typename Argument>(Argument& argument) {
       if constexpr (std::is_same_v<Argument, at::Tensor>) visit(argument);
+      if constexpr (std::is_same_v<Argument, std::vector<at::Tensor>>) {
+        for (at::Tensor& item : argument) visit(item);
+      }
     };
     std::apply([&](auto&... each) { (one(each), ...); }, all);
   };

@@ -96,6 +96,8 @@ class Run {
   Replicas& replicas;
   Front& front;
   TrainingState training{work, engine};
+  /// Of a plugin that has shares.
+  std::optional<StateHooks> shares;
   /// How often weights were loaded.
   std::int64_t loads = 0;
   bool half_loaded = false;

@@ -4,7 +4,7 @@
 //
 // The mean of the ranks' losses is the batch's only if their shares are equal, and the shares are
 // one batch only if the ranks' samplers agree. A loop need not tell its plugin about its sampler,
-// and a sampler knows no World. So each sampler that is split over ranks posts here what it has
+// and a sampler knows no World. So each sampler posts here what it has
 // dealt out, and a step looks that up.
 
 #include <cstdint>
@@ -27,6 +27,8 @@ struct Feed {
   bool is_uneven = false;
   bool varies = false;
   bool ends_short = false;
+  /// If it deals each batch out in so many, weights are over their mean.
+  std::int64_t shares = 0;
 
   /// A loop is going over `epoch`. If it is `direct`, only the loader's requests are known, and not
   /// the loop's end. They have run `dry` once there was no batch left.

@@ -28,6 +28,25 @@ Scope keep_streams_apart(const World& world);
 /// The default generators are this rank's own until the scope ends. Scopes nest.
 Scope own_stream();
 
+/// Random numbers that depend on a key alone, for the CPU and for that device.
+class KeyedStream {
+ public:
+  KeyedStream(std::uint64_t key, c10::Device device);
+  /// The default generators go on from where the last scope left this, until the scope ends. They
+  /// are then as they were. Inside a forward's stream it does nothing.
+  Scope enter() const;
+
+ private:
+  struct State;
+  std::shared_ptr<State> state_;
+};
+
+/// Until the scope ends, a dropout outside any forward's stream runs inside what `enter` gives.
+Scope route_dropout(std::function<Scope()> enter);
+
+/// The default generators' seed, and a hash of how far they have got.
+std::pair<std::uint64_t, std::uint64_t> generators_progress(c10::Device device);
+
 /// The CPU's seed, if no other rank had it when they were last compared.
 std::optional<std::uint64_t> own_seed();
 void set_own_seed(std::optional<std::uint64_t> seed);

@@ -116,6 +116,8 @@ class Gradients {
   /// Writes what is held to the slots. It overwrites them while that flag on the device is set.
   void gather(const double* overwrite = nullptr);
   void release_all();
+  /// Gives the slots that have no gradient zeros, in one launch.
+  void zero_absent();
   /// Before a second gradient in one backward. Returns whether autograd will add it in fp32.
   bool continue_in_fp32(std::size_t index);
   /// If the layout folds, before autograd adds to `.grad`.

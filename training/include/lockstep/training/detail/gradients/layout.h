@@ -25,6 +25,8 @@ class Layout {
     std::int64_t grain = 1;
     /// The buffers hold only this rank's parts. See Note [Fold].
     bool folds = false;
+    /// Each buffer can be cut into so many equal, padded pieces.
+    std::int64_t pieces = 1;
   };
   /// A run of elements, in memory order.
   struct Range {

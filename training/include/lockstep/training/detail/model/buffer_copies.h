@@ -9,4 +9,8 @@ namespace lockstep::detail {
 void copy_buffers_into(std::vector<NamedTensor>& copies, const std::vector<NamedTensor>& buffers,
                        c10::Device device);
 
+/// The way back, for the buffers that have a copy.
+void put_buffers_back(const std::vector<NamedTensor>& copies,
+                      const std::vector<NamedTensor>& buffers, c10::Device device);
+
 }  // namespace lockstep::detail

@@ -25,12 +25,13 @@ class Intake {
     double first_weight = 1;
   };
 
-  explicit Intake(int ranks) : ranks_(ranks) {}
+  Intake(int ranks, std::int64_t shares) : ranks_(ranks), shares_(shares) {}
 
   /// What a backward's loss says of its own weight.
   enum class Loss : std::uint8_t { mean, counted, needs_no_weight };
-  /// Throws UsageError if the weight of a mean cannot be known.
-  Share take(Loss loss);
+  /// Throws UsageError if the weight of a mean cannot be known. With shares, a host that
+  /// `picks_data` by itself may take it from a sampler for one process.
+  Share take(Loss loss, bool picks_data);
   /// The loop has done something else with the latest batch.
   void note_validation() const;
   void note_use() const;
@@ -42,10 +43,12 @@ class Intake {
   SamplerReport report() const;
 
  private:
+  void for_each_feed(const std::function<void(const std::shared_ptr<Feed>&)>& visit) const;
   std::shared_ptr<Feed> choose();
   Share weigh(const Feed& feed) const;
 
   int ranks_;
+  std::int64_t shares_;
   std::thread::id thread_ = std::this_thread::get_id();
   std::weak_ptr<Feed> current_;
   /// Those that were running, and had moved, at the last backward.

@@ -112,6 +112,10 @@ class Peers {
   virtual void average(const std::function<void(BackwardListener*)>& backward) {
     if (backward) backward(nullptr);
   }
+  /// In place of that, with shares: adds the ranks' gradients of this micro-batch to the step's,
+  /// and after the last shows the sum. A rank that only serves the round has no `turn`.
+  virtual void add_shares(std::optional<std::int64_t> /*turn*/, bool /*is_last*/,
+                          const std::exception_ptr& /*failure*/) {}
   /// Once in each step, when the gradients have been averaged. It includes share_buffers().
   virtual void before_update() {}
   virtual void share_buffers() {}

@@ -27,12 +27,16 @@ class StepHooks {
   /// Says which hooks and settings there are. Throws to refuse the meeting on all ranks.
   virtual void describe(Occasion /*occasion*/, Report& /*report*/) {}
   virtual void begin_backward() {}
+  /// With shares, when the gradients of that micro-batch have been added up.
+  virtual void end_share(std::int64_t /*turn*/) {}
   virtual void begin_step(HostCode& /*host*/) {}
   virtual void gradients_final(HostCode& /*host*/) {}
   virtual void begin_update() {}
   virtual void before_result() {}
   virtual void result_known(HostCode& /*host*/, const StepResult& /*result*/) {}
   virtual void end_step(HostCode& /*host*/, const StepResult& /*result*/) {}
+  /// The step starts afresh, whether it is over or was given up.
+  virtual void reset() {}
   /// Collective, before all ranks take a sound one's weights and options.
   virtual void recover(Peers& /*peers*/, bool /*failed*/) {}
   /// Collective, if any rank has described one.
@@ -71,7 +75,7 @@ class Step final : private Participant, private PlainListener {
   StepResult step(const CallSite& site);
   /// `first_loss` gets the mean of the first evaluation, if the optimizer may ask for more.
   StepResult step(const Closure& closure, const CallSite& site, at::Tensor* first_loss = nullptr);
-  void end_accumulation() { current_.ending = true; }
+  void end_accumulation();
   StepResult flush(const CallSite& site);
   /// Discards the gradients and starts the step afresh.
   void abandon();
@@ -93,6 +97,11 @@ class Step final : private Participant, private PlainListener {
 
   /// Throws UsageError with shard_gradients.
   void require_whole_gradients(const char* call) const;
+  std::int64_t micro_batch() const { return current_.micro_batch; }
+  /// With shares: the number of this rank's in this micro-batch, which may be beyond the last.
+  std::int64_t share() const { return micro_batch() * work_.config.ranks + work_.config.rank; }
+  /// The host has asked for that, and so picks its data by itself.
+  void note_own_choice() { current_.picks_data = true; }
   bool accumulating() const { return current_.micro_batch > 0; }
   /// Also notices that the host has given them up.
   bool has_final_gradients();
@@ -103,6 +112,7 @@ class Step final : private Participant, private PlainListener {
   /// The same, after a forward that has used up a batch.
   void end_initialization() {
     accept_buffers();
+    forget_forwards();
     intake_.note_use();
   }
   /// Whether the last step's result is yet to be read here.
@@ -116,6 +126,10 @@ class Step final : private Participant, private PlainListener {
     Phase phase = Phase::collecting;
     std::int64_t micro_batch = 0;
     Tally tally{};
+    /// With shares: its part that has been added up, and whether that is all of it.
+    Tally added{};
+    bool is_added = false;
+    bool picks_data = false;
     /// This micro-batch is in the tally.
     bool counted = false;
     bool edited = false;
@@ -182,6 +196,8 @@ class Step final : private Participant, private PlainListener {
   void run_round(const CallSite& site, std::int64_t samples,
                  const std::function<void(BackwardListener*)>& backward);
   void average(const std::function<void(BackwardListener*)>& backward);
+  bool has_shares() const { return work_.config.options.shares > 0; }
+  void add_shares(const CallSite& site, const std::exception_ptr& failure = nullptr);
   void keep_sums_exact();
   void run_backward(const BackwardPass& pass, const Intake::Share& share,
                     BackwardListener* listener);
