@@ -40,7 +40,7 @@ def recovery(bench: Bench) -> Results:
 
             def ranks() -> list[int]:
                 ids = Path(f"/proc/{run.pid}/task/{run.pid}/children").read_text().split()
-                return [int(i) for i in ids if "vocoder" in Path(f"/proc/{i}/comm").read_text()]
+                return [int(i) for i in ids if "keeper" not in Path(f"/proc/{i}/comm").read_text()]
 
             def wait_for(condition: Callable[[], bool]) -> None:
                 deadline = time.monotonic() + WAIT_LIMIT_SECONDS

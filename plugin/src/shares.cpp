@@ -6,13 +6,19 @@
 #include <lockstep/ddp/detail/circumstances.h>
 #include <lockstep/ddp/sync_batch_norm.h>
 #include <lockstep/training/detail/model/buffer_copies.h>
+#include <lockstep/training/detail/model/optimizers.h>
 #include <torch/csrc/autograd/graph_task.h>
 
+#include <atomic>
+#include <bit>
 #include <charconv>
 #include <nlohmann/json.hpp>
 
 namespace lockstep::detail {
 namespace {
+
+/// The plugin that is between the start of a step's first share and the end of its last.
+std::atomic<const Shares*> busy_plugin = nullptr;
 
 void refuse_sync_norms(const torch::nn::Module& module) {
   require(module.as<ddp::SyncBatchNormImpl>() == nullptr,
@@ -41,8 +47,41 @@ Shares::Shares(World world, Workspace& work, Step& step, const CallSite& site)
       refuse_sync_norms(**module);
   }
   const std::uint64_t own = at::detail::getDefaultCPUGenerator().current_seed();
-  seed_ = parse_seed(world_.broadcast(std::to_string(own), 0, site));
+  // A GAN's two plugins have one seed.
+  Hash seed;
+  seed.add(own);
+  for (const NamedTensor& entry : work.parameters.parameters())
+    seed.add(entry.name).add(hash_all(entry.tensor.sizes()));
+  seed_ = parse_seed(world_.broadcast(std::to_string(seed.value()), 0, site));
   restart();
+}
+
+Shares::~Shares() {
+  set_busy(false);
+}
+
+void Shares::set_busy(bool is_busy) const {
+  const Shares* expected = is_busy ? nullptr : this;
+  busy_plugin.compare_exchange_strong(expected, is_busy ? this : nullptr);
+}
+
+void Shares::rest() {
+  held_.reset();
+  set_busy(is_under_way_);
+}
+
+void Shares::begin_backward() {
+  is_under_way_ = true;
+  set_busy(true);
+}
+
+std::uint64_t Shares::common_state() const {
+  Hash state;
+  for (const NamedTensor& entry : work_.parameters.parameters())
+    state.add(entry.revision).add(entry.tensor.is_inference() ? 0 : entry.tensor._version());
+  for (const double option : read_options(work_.parameters.optimizers()))
+    state.add(std::bit_cast<std::uint64_t>(option));
+  return state.value();
 }
 
 const KeyedStream& Shares::stream(bool trains) {
@@ -50,8 +89,7 @@ const KeyedStream& Shares::stream(bool trains) {
   if (stream) return *stream;
   Hash key;
   key.add(seed_).add(step_.progress().steps).add(step_.share()).add(&stream - streams_.data());
-  // A GAN's two plugins have one seed.
-  return stream.emplace(key.add(work_.parameters[0].name).value(), world_.device());
+  return stream.emplace(key.value(), world_.device());
 }
 
 void Shares::note_start() {
@@ -68,8 +106,13 @@ void Shares::restart() {
 }
 
 void Shares::begin() {
-  note_start();
-  if (!held_) held_.emplace(stream(true).enter());
+  if (held_) return note_start();
+  // Whatever ran since the last share, such as a validation, was no part of this one.
+  streams_[0].reset();
+  knows_start_ = false;
+  step_.accumulating() ? put_back(at_start_) : note_start();
+  held_.emplace(stream(true).enter());
+  set_busy(true);
 }
 
 bool Shares::deal(std::int64_t turn, bool opens) {
@@ -96,15 +139,20 @@ void Shares::describe(Occasion occasion, Report& report) {
 }
 
 void Shares::end_share(std::int64_t turn) {
-  rest();
-  streams_ = {};
+  const Shares* busy = busy_plugin;
   const bool is_last = turn + 1 >= work_.config.options.accumulation_steps;
   is_under_way_ = !is_last;
+  rest();
+  streams_ = {};
   if (turn == 0 && !is_last && world_.is_main())
     copy_buffers_into(after_first_, work_.parameters.buffers(), world_.device());
   if (turn > 0 || !is_last) put_back(is_last ? after_first_ : at_start_);
 
   const auto before = std::exchange(host_progress_, generators_progress(world_.device()));
+  require(busy == nullptr || busy == this,
+          "another plugin is in the middle of its shares, so which of them see this step depends "
+          "on the number of ranks. Take each plugin through all of its shares in turn, with "
+          "share() in place of add_sampler()");
   require(std::exchange(dealt_turn_, std::nullopt).value_or(turn) == turn,
           "the sampler and the step are at different shares; call step() once for each batch that "
           "the sampler gives");
@@ -112,6 +160,14 @@ void Shares::end_share(std::int64_t turn) {
           "random numbers were drawn between the shares of a step, so later ones depend on the "
           "number of ranks. Draw them in a forward, or between share() and step(), or in a data "
           "set from the sampler's random()");
+  if (turn == 0 && is_last) return;
+  // On a GPU the last step's hooks may have yet to set the rates.
+  step_.read_result();
+  const std::uint64_t state = common_state();
+  require(std::exchange(common_state_, state) == state || turn == 0,
+          "a weight or an optimizer's option changed between the shares of a step, so the result "
+          "depends on the number of ranks. Do that once for each step, after `if "
+          "(plugin.step().accumulating()) continue;`");
 }
 
 void Shares::reset() {

@@ -12,10 +12,13 @@ class Shares final : public StepHooks {
  public:
   /// Collective. Throws UsageError for a model that mixes the shares.
   Shares(World world, Workspace& work, Step& step, const CallSite& site);
+  ~Shares() override;
+  Shares(const Shares&) = delete;
+  Shares& operator=(const Shares&) = delete;
 
   /// The share's random numbers last from here to its end, or to rest().
   void begin();
-  void rest() { held_.reset(); }
+  void rest();
   /// begin(), for a sampler's share. False if its step has been given up, or never began before
   /// the loop that it `opens`.
   bool deal(std::int64_t turn, bool opens);
@@ -28,7 +31,7 @@ class Shares final : public StepHooks {
   StateHooks state();
 
   void describe(Occasion occasion, Report& report) override;
-  void begin_backward() override { is_under_way_ = true; }
+  void begin_backward() override;
   void end_share(std::int64_t turn) override;
   void end_step(HostCode& /*host*/, const StepResult& /*result*/) override { restart(); }
   void reset() override;
@@ -38,6 +41,9 @@ class Shares final : public StepHooks {
   void note_start();
   void put_back(const std::vector<NamedTensor>& buffers) const;
   SharedSettings facts() const;
+  /// Changes with each write to a weight, and with each option of an optimizer.
+  std::uint64_t common_state() const;
+  void set_busy(bool is_busy) const;
 
   World world_;
   Workspace& work_;
@@ -50,6 +56,7 @@ class Shares final : public StepHooks {
   std::array<std::optional<KeyedStream>, 2> streams_;
   std::optional<Scope> held_;
   std::pair<std::uint64_t, std::uint64_t> host_progress_;
+  std::uint64_t common_state_ = 0;
 
   /// As the step found them, and as share 0 left them.
   std::vector<NamedTensor> at_start_, after_first_;

@@ -27,7 +27,7 @@ TEST_F(OneMachine, ARunWithSharesEndsTheSameWithoutAGpuThatKeepsFailing) {
   succeed("lockstep-run -n 3" + trainer + "out=whole");
   const Transcript result = succeed("lockstep-run -n 3 --min-ranks 2" + trainer +
                                     "fault=bad_gpu fault_rank=0 fault_step=5");
-  EXPECT_THAT(result.err, HasSubstr("rank 0 has failed twice in a row, so 2 go on without it"));
+  EXPECT_THAT(result.err, HasSubstr("rank 0 has failed twice in a row, so the run goes on with 2"));
   EXPECT_THAT(result.out, HasSubstr("rank 1 of 2 ended at step 12"));
   expect_same_checkpoint("whole", "run", 12);
 }

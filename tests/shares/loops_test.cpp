@@ -101,6 +101,34 @@ RANKS_TEST(ShareLoops, EachShareOfEachStepHasOtherNoise, .sizes = {2}) {
   EXPECT_EQ(std::get<0>(at::_unique(all)).numel(), 16);
 }
 
+RANKS_TEST(ShareLoops, AGanInTurnsAndWhatRunsBetweenSharesLeaveTheBitsAlone, .sizes = {2, 3}) {
+  const auto train = [](const World& world, bool disturbed) {
+    at::manual_seed(1);
+    Noisy maker;
+    Net critic(2);
+    torch::optim::SGD first(maker.parameters(), 0.1), second(critic.parameters(), 0.1);
+    Plugin making(world, maker, first, {.shares = 3}),
+        judging(world, critic, second, {.shares = 3});
+    const auto noise = [] { return at::randn({2, kWidth}, test_device()); };
+    EXPECT_FALSE(making.forward(noise).equal(judging.forward(noise)));
+    while (making.steps() < 3) {
+      do {
+        if (judging.share()) judging.backward(critic.loss(noise()));
+      } while (judging.step().accumulating());
+      for (bool goes_on = true; goes_on;) {
+        if (const auto v = making.share())
+          making.backward(maker.forward({static_cast<int>(*v)}) * critic.loss(noise()).detach());
+        goes_on = making.step().accumulating();
+        if (disturbed && goes_on) maker.norm->running_mean.add_(1);
+      }
+      if (disturbed) making.forward(noise);
+    }
+    return joined(
+        {joined(maker.parameters()), joined(maker.buffers()), joined(critic.parameters())});
+  };
+  EXPECT_TRUE(train(rank.world(), true).equal(train(alone(rank.world()), false)));
+}
+
 RANKS_TEST(ShareLoops, WhatCannotKeepThePromiseIsRefusedAtSetUp, .sizes = {2}) {
   const World& world = rank.world();
   Twins run;
@@ -144,6 +172,19 @@ RANKS_TEST(ShareLoops, SoIsALoopThatCannot, .sizes = {1, 2}) {
       {"wrote to a weight",
        [&](Dealt& run) { run.plugin.forward([&] { run.net.biases[0].detach().add_(1); }); }},
       {"random numbers were drawn", [&](Dealt& /*run*/) { at::rand({1}, test_device()); }},
+      {"changed between the shares", [&](Dealt& run) { run.net.biases[0].detach().mul_(0.9); }},
+      {"changed between the shares",
+       [&](Dealt& run) {
+         auto& options = run.sgd.param_groups()[0].options();
+         options.set_lr(options.get_lr() / 2);
+       }},
+      {"another plugin",
+       [&](Dealt& run) {
+         Twins critic;
+         Plugin other(world, critic.net, critic.sgd, {.shares = 5});
+         run.plugin.share();
+         while (other.steps() < 1) other.step();
+       }},
       {"all of its shares", [&](Dealt& run) {
          run.plugin.backward(loss(run));
          run.plugin.flush();

@@ -273,8 +273,8 @@ void leave_out(int rank, ddp::LaunchOptions& options) {
   if (std::ssize(gpus) >= options.ranks--) gpus.erase(gpus.begin() + rank);
   std::string& visible = options.environment[kVisible] = "";
   for (const std::string& gpu : gpus) visible += (visible.empty() ? "" : ",") + gpu;
-  announce("rank " + std::to_string(rank) + " has failed twice in a row, so " +
-           std::to_string(options.ranks) + " go on without it");
+  announce("rank " + std::to_string(rank) + " has failed twice in a row, so the run goes on with " +
+           std::to_string(options.ranks));
 }
 
 }  // namespace

@@ -43,7 +43,7 @@ std::optional<lockstep::ddp::LaunchOptions> parse_command_line(int argc, char** 
                                  {"min-ranks", required_argument, nullptr, 'm'},
                                  {}};
   lockstep::ddp::LaunchOptions options;
-  bool has_ranks = false;
+  bool has_ranks = false, has_restarts = false;
   for (;;) {
     const std::string word = optind < argc ? argv[optind] : "";
     const int key = ::getopt_long(argc, argv, "+:n:h", kOptions, nullptr);
@@ -59,7 +59,10 @@ std::optional<lockstep::ddp::LaunchOptions> parse_command_line(int argc, char** 
     if (key == 'm') options.min_ranks = whole_number("--min-ranks", optarg);
     if (key == 'g') options.grace = std::chrono::seconds(whole_number("--grace", optarg));
     has_ranks |= key == 'n';
+    has_restarts |= key == 'r';
   }
+  if (has_restarts && options.max_restarts == 0 && options.min_ranks > 0)
+    throw lockstep::UsageError("--min-ranks needs restarts; raise --max-restarts, or leave it out");
   if (!has_ranks) throw lockstep::UsageError("give the ranks, as in: lockstep-run -n 2 -- PROGRAM");
   options.command.assign(argv + optind, argv + argc);
   return options;

@@ -307,6 +307,11 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t /*comm*/, ncclResult_t* error) {
   return ncclSuccess;
 }
 
+ncclResult_t ncclCommCount(ncclComm_t comm, int* count) {
+  *count = static_cast<int>(comm->ranks.size());
+  return ncclSuccess;
+}
+
 /// Collectives start in the order of their calls anyway.
 ncclResult_t ncclGroupStart() {
   return ncclSuccess;

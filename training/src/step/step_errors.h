@@ -35,7 +35,7 @@ constexpr const char* kSharesWrite =
     "same weights. Write to them between steps on all ranks, or inside initialize()";
 constexpr const char* kNoShare =
     "a backward ran in a micro-batch in which this rank has no share; run it only if the batch has "
-    "data, or if share() gives a number";
+    "data, or if share() gives a number, and call step() either way";
 constexpr const char* kCutShort =
     "a step cannot end before all of its shares have had their turn, since their number so far "
     "depends on the number of ranks; call step() with no backward for an empty one";
