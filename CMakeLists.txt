@@ -30,7 +30,7 @@ find_path(LOCKSTEP_XXHASH_INCLUDE_DIR xxhash.h REQUIRED)
 set(LOCKSTEP_HEADER_LIBRARIES "${LOCKSTEP_XXHASH_INCLUDE_DIR}"
     $<TARGET_PROPERTY:nlohmann_json::nlohmann_json,INTERFACE_INCLUDE_DIRECTORIES>)
 
-set(LOCKSTEP_MODULES core kernels training amp ddp checkpoint samplers plugin)
+set(LOCKSTEP_MODULES core kernels training amp ddp checkpoint samplers plugin c_api)
 foreach(module IN LISTS LOCKSTEP_MODULES)
   add_subdirectory(${module})
 endforeach()
@@ -52,7 +52,7 @@ endif()
 
 # What `make` builds: no tests, examples or benchmarks.
 add_custom_target(lockstep_programs)
-foreach(target lockstep_plugin lockstep_samplers lockstep-run lockstep-vocoder lockstep-simulate)
+foreach(target lockstep_plugin lockstep_c lockstep-run lockstep-vocoder lockstep-simulate)
   if(TARGET ${target})
     add_dependencies(lockstep_programs ${target})
   endif()

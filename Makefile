@@ -48,7 +48,7 @@ lint:
 
 oldest:
 	@BUILD="$(BUILD)-oldest" sh cmake/setup.sh oldest
-	@cmake --build "$(BUILD)-oldest" --parallel $(JOBS) --target lockstep_plugin lockstep_samplers
+	@cmake --build "$(BUILD)-oldest" --parallel $(JOBS) --target lockstep_c
 
 clean:
 	@if [ -f "$(BUILD)/CMakeCache.txt" ]; then cmake --build "$(BUILD)" --target clean; fi

@@ -4,7 +4,7 @@ include(GNUInstallDirs)
 
 function(lockstep_install_targets_under folder)
   get_property(targets DIRECTORY "${folder}" PROPERTY BUILDSYSTEM_TARGETS)
-  install(TARGETS ${targets} EXPORT Lockstep)
+  install(TARGETS ${targets} EXPORT Lockstep LIBRARY DESTINATION "${CMAKE_INSTALL_LIBDIR}")
   get_property(children DIRECTORY "${folder}" PROPERTY SUBDIRECTORIES)
   foreach(child IN LISTS children)
     lockstep_install_targets_under("${child}")
@@ -26,6 +26,10 @@ write_basic_package_version_file(package/LockstepConfigVersion.cmake COMPATIBILI
 install(EXPORT Lockstep NAMESPACE lockstep:: FILE LockstepExports.cmake DESTINATION "${_package}")
 install(FILES cmake/LockstepTorch.cmake "${PROJECT_BINARY_DIR}/package/LockstepConfig.cmake"
               "${PROJECT_BINARY_DIR}/package/LockstepConfigVersion.cmake" DESTINATION "${_package}")
+file(RELATIVE_PATH _include_from_lib "${CMAKE_INSTALL_FULL_LIBDIR}" "${CMAKE_INSTALL_PREFIX}/include")
+configure_file(c_api/lockstep.pc.in package/lockstep.pc @ONLY)
+install(FILES "${PROJECT_BINARY_DIR}/package/lockstep.pc"
+        DESTINATION "${CMAKE_INSTALL_LIBDIR}/pkgconfig")
 install(FILES LICENSE TYPE DOC)
 install(DIRECTORY docs/ TYPE DOC)
 

@@ -165,6 +165,11 @@ find_nvcc
 if [ "$1" != build ] && [ -n "$peer_python" ]; then
   need_wheels "the Python peers of the tests" numpy packaging safetensors tensorboard
 fi
+if [ "$1" = test ]; then
+  need_packages gfortran
+  [ -z "$peer_python" ] || need_wheels "what the example of adapters needs" \
+    "torch==$torch_version" transformers==5.27.1 peft==0.22.0
+fi
 if [ "$1" = bench ] && [ -n "$peer_python" ]; then
   # DeepSpeed compiles its operator against Python's headers. Naming torch keeps pip from moving it.
   (

@@ -30,3 +30,7 @@ if(LOCKSTEP_PYTHON)
            "${CMAKE_CURRENT_SOURCE_DIR}/fine_tune.py" $<TARGET_FILE_DIR:example_fine_tune>)
   set_tests_properties(example_fine_tune PROPERTIES TIMEOUT 300)
 endif()
+
+# These are projects of their own, which the package's tests build. This gives linters their flags.
+add_library(example_projects OBJECT EXCLUDE_FROM_ALL hosts/binding.cpp hosts/host.cpp lora/lora.cpp)
+target_link_libraries(example_projects PRIVATE lockstep::plugin)

@@ -3,6 +3,7 @@ lockstep_add_module(training
   src/model/buffer_copies.cpp src/model/buffer_guard.cpp src/model/master.cpp
   src/model/model_scan.cpp src/model/named_tensor.cpp src/model/optimizers.cpp
   src/model/deferred.cpp src/model/packed_rest.cpp src/model/parameter_matching.cpp
+  src/model/parameter_groups.cpp
   src/model/parameters.cpp src/archives/archive.cpp src/archives/pickle.cpp src/archives/zip.cpp
   src/gradients/auditor.cpp src/gradients/gradient_fp32_sums.cpp
   src/gradients/gradient_gather.cpp src/gradients/backward_passes.cpp

@@ -73,6 +73,13 @@ Plugin::PrecisionScope::PrecisionScope(Plugin& plugin) {
                     self.config.options.opt_level == OptLevel::O2);
 }
 
+amp::Autocast Plugin::autocast() const {
+  // Not through impl(), which may change the plugin.
+  detail::require(impl_ != nullptr, "this plugin was detached; attach a new one");
+  return {world_.device().type(), impl_->config.autocast,
+          impl_->config.options.opt_level == OptLevel::O2};
+}
+
 at::Tensor Plugin::cast_input(const at::Tensor& input) const {
   return impl().engine.cast_input(input);
 }

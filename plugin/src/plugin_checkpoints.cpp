@@ -69,11 +69,19 @@ StateDict Plugin::weights(const CallSite& site) {
 }
 
 void Plugin::export_weights(const Path& file, const CallSite& site) {
+  export_weights(file, ExportOptions(), site);
+}
+
+void Plugin::export_weights(const Path& file, const ExportOptions& options, const CallSite& site) {
   Impl& self = impl();
   self.run.require_whole();
-  StateDict state = weights(site);
-  // Hugging Face's loaders ask which framework wrote it.
-  state.values["format"] = "pt";
+  const auto read = [&] {
+    self.before_reading(site);
+    StateDict state = self.run.training.exported(*self.replicas, options);
+    detail::check_world(self.world);
+    return state;
+  };
+  const StateDict state = together(world(), read, self.shards_masters());
   const auto write = [&] { write_safetensors(file, state); };
   if (self.shards_masters())
     return detail::throw_if(self.run.attempt("export_weights()", world().is_main(), write, site));

@@ -10,7 +10,7 @@ add_library(lockstep_vocoder_program STATIC
   synthesis.cpp synthesis_jobs.cpp text.cpp verify.cpp weights.cpp
   data/audio_file.cpp data/clip_list.cpp data/corpus.cpp data/file_list.cpp
   data/generated_speech.cpp data/mel_source.cpp data/mel_statistics.cpp data/npy.cpp
-  output/chart.cpp output/console.cpp output/page.cpp output/tensorboard.cpp
+  output/chart.cpp output/console.cpp output/page.cpp
   training/batches.cpp training/compare.cpp training/compare_report.cpp training/evaluation.cpp
   training/launch_marks.cpp training/replica.cpp training/run_folder.cpp training/run_log.cpp
   training/run_report.cpp training/starting_weights.cpp training/step_lines.cpp training/stock.cpp

@@ -12,6 +12,8 @@
 #include <torch/types.h>
 
 #include <iostream>
+#include <shared_mutex>
+#include <thread>
 
 using Example = torch::data::Example<>;
 

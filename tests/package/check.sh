@@ -32,7 +32,7 @@ build_and_train() {
 
 use_prefix() {
   # Nothing may lead back to the checkout, except to a LibTorch that the user keeps in it.
-  { cat prefix/lib*/cmake/Lockstep/*; readelf -d prefix/bin/*; } >paths
+  { cat prefix/lib*/cmake/Lockstep/*; readelf -d prefix/bin/* prefix/lib*/*.so; } >paths
   if sed "s|$TORCH||g" paths | grep -F -e "$SOURCE/" -e "$BUILD/"; then
     fail "the installation names the checkout"
   fi
@@ -54,7 +54,39 @@ refuses() {
   tr -s ' \n' ' ' <log | grep -q "$2" || fail "$(cat log)"
 }
 
+build_example() {
+  install_and_move
+  cp -r "$SOURCE/examples/$1" .
+  cmake -S "$1" -B out -G Ninja "-DCMAKE_PREFIX_PATH=$work/prefix"
+  cmake --build out --parallel "$(nproc)"
+  export LOCKSTEP_DEVICE=cpu PATH=$work/prefix/bin:$PATH
+}
+
+# trains NAME COMMAND...: in two launches, it ends with the loss and the files of the C++ host.
+trains() {
+  for steps in 13 25; do
+    timeout 300 lockstep-run -n 2 -- "${@:2}" "$1" $steps | cut -d ' ' -f 1,2 >"$1.out"
+  done
+  grep -x '[0-9.]* [0-9.]*' "$1.out"
+  cmp cpp.out "$1.out"
+  for file in model.safetensors state.safetensors; do cmp {cpp,"$1"}/step-00000025/$file; done
+}
+
 case $1 in
+  hosts)
+    command -v gfortran >/dev/null || exit 77
+    build_example hosts
+    if nm -D --defined-only prefix/lib*/*.so | grep ' [A-Za-z] ' | grep -v ' T lockstep_'; then
+      fail "the C libraries export symbols that are not theirs"
+    fi
+    for host in cpp c fortran; do trains $host out/host_$host; done
+    [[ -z $PYTHON ]] || trains python "$PYTHON" hosts/host.py "$work"/prefix/lib*/liblockstep.so
+    ;;
+  lora)
+    [[ -n $PYTHON ]] && "$PYTHON" -m pip show -q peft || exit 77
+    build_example lora
+    "$PYTHON" lora/lora.py out/lora "$SOURCE/README.md" --model "${LOCKSTEP_TEST_MODEL:-tiny}"
+    ;;
   install)
     install_and_move
     use_prefix

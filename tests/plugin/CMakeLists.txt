@@ -1,6 +1,6 @@
 lockstep_add_test(plugin
   SOURCES aborts_test.cpp capture_test.cpp cleanups_test.cpp
-          edits_test.cpp events.cpp graph_test.cpp hooks_test.cpp
+          displays_test.cpp edits_test.cpp events.cpp graph_test.cpp hooks_test.cpp
           host_failures_test.cpp loop_test.cpp mistakes_test.cpp precision_test.cpp
           random_programs_test.cpp rescue_test.cpp rest_test.cpp resume_test.cpp rules_test.cpp
           saves_test.cpp scenario.cpp schedules_test.cpp

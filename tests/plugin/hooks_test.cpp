@@ -172,10 +172,11 @@ RANKS_TEST(Hooks, MetricsLog, .sizes = {2}) {
     return;
   }
   ASSERT_EQ(lines.size(), 2);
-  EXPECT_EQ(lines[0],
-            R"({"step":1,"loss":3,"rare":null,"grad_norm":null,"loss_scale":1,"skipped":true})");
-  EXPECT_THAT(lines[1],
-              mentions(R"({"step":2,"loss":4,"rare":null,"grad_norm":0.)", R"("skipped":false})"));
+  EXPECT_EQ(
+      lines[0],
+      R"({"step":1,"loss":3,"rare":null,"lr":1,"grad_norm":null,"loss_scale":1,"skipped":true})");
+  EXPECT_THAT(lines[1], mentions(R"({"step":2,"loss":4,"rare":null,"lr":1,"grad_norm":0.)",
+                                 R"("skipped":false})"));
 }
 
 RANKS_TEST(Hooks, LateOnesGiveWhatPromptOnesDo) {

@@ -4,7 +4,6 @@
 #include "fixtures.h"
 #include "output/chart.h"
 #include "output/console.h"
-#include "output/tensorboard.h"
 
 namespace lockstep::vocoder {
 namespace {
@@ -18,21 +17,18 @@ TEST(Console, RedrawsABarOnATerminal) {
   ASSERT_NE(terminal, nullptr);
   {
     Console console(terminal, terminal);
-    console.show({.step = 50,
-                  .last_step = 100,
-                  .loss = -1.5,
-                  .loss_scale = 65536,
-                  .samples_per_second = 12,
-                  .seconds_left = 3725});
+    console.show(R"({"step":50,"loss":-1.5,"loss_scale":65536,"skipped":false})", 100, 4);
     console.warn("bad\033[2J.wav");
+    console.show(R"({"step":100,"loss":null,"skipped":true})", 100, 4);
   }
   std::fclose(terminal);
   std::string shown;
   for (char c = 0; ::read(screen, &c, 1) == 1;) shown += c;
   ::close(screen);
-  const std::string bar =
-      "\r[######.......] 50/100  loss -1.500  scale 65536  12.0 samples/s  1:02:05 left\033[K";
-  EXPECT_EQ(shown, bar + "\r\033[Kbad?[2J.wav\r\n" + bar + "\r\n");
+  EXPECT_THAT(shown, testing::StartsWith("\r[####....] 50/100  loss -1.5  loss_scale 65536\033[K"
+                                         "\r\033[Kbad?[2J.wav\r\n"
+                                         "\r[########] 100/100  0:00 left  "));
+  EXPECT_THAT(shown, testing::EndsWith(" samples/s  loss nan  skipped\033[K\r\n"));
 }
 
 TEST(Charts, StaySmallAndKeepASpike) {
@@ -53,10 +49,6 @@ TEST(Charts, ShowAConstantAtItsOwnScale) {
        {std::pair{1e-3, ">0.001<"}, {0.0, ">0<"}, {-6e4, ">-60000<"}}) {
     EXPECT_THAT(chart_html({"Rate", {{"rate", {{1, value}, {2, value}}}}}), HasSubstr(label));
   }
-}
-
-TEST(TensorBoard, ChecksumIsCastagnolis) {
-  EXPECT_EQ(crc32c("123456789"), 0xE3069283);
 }
 
 }  // namespace

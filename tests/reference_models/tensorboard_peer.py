@@ -20,7 +20,7 @@ def main(run: Path) -> None:
                 expected.setdefault(f"{group}/{name}", []).append((step, float(value)))
 
     assert {"train/loss", "validation/loss"} <= set(expected)
-    assert set(events.Tags()["scalars"]) == set(expected), events.Tags()
+    assert set(events.Tags()["scalars"]) == {*expected, "train/steps_per_second"}, events.Tags()
     for tag, points in expected.items():
         for event, (step, value) in zip(events.Scalars(tag), points, strict=True):
             assert event.step == step, (tag, event, step)

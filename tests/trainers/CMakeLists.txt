@@ -1,7 +1,7 @@
 lockstep_add_test(trainers
   SOURCES batch_losses_test.cpp buffers_test.cpp closures_test.cpp earlier_archives_test.cpp
           earlier_checkpoints_test.cpp fine_tuning_test.cpp loop.cpp masters_test.cpp
-          models_test.cpp
+          models_test.cpp pretrained_test.cpp
           replacement_test.cpp resize_test.cpp stock_modules.cpp stock_test.cpp
           written_weights_test.cpp
   LIBRARIES lockstep::plugin lockstep_test_support)

@@ -104,17 +104,41 @@ Output joined_output(detail::SavedFiles& parts, const std::string& name) {
   return {name, stored.scalar_type(), stored.sizes().vec(), fill};
 }
 
+/// A hard link keeps the bytes alive when the checkpoint that first had them is deleted.
+Digest link_or_write_frozen(const fs::path& draft, const Fill& fill) {
+  const fs::path path = draft / kFrozenFile;
+  Digest digest = digest_of(fill);
+  for (const StepFolder& folder : step_folders(draft.parent_path())) {
+    const auto& manifest = folder.manifest;
+    if (!manifest || !manifest->files.contains(kFrozenFile) ||
+        manifest->files.at(kFrozenFile) != digest)
+      continue;
+    try {
+      fs::create_hard_link(fs::canonical(folder.path / kFrozenFile), path);
+      InputFile(path).check(digest);
+      return digest;
+    } catch (const std::runtime_error&) {
+      // That file is damaged, or this file system has no links.
+      fs::remove(path);
+      break;
+    }
+  }
+  return write_file(path, fill);
+}
+
 }  // namespace
 
 Digests complete_draft(const fs::path& draft, const Snapshot& snapshot,
                        const std::vector<int>& ranks,
                        const std::function<void()>& throw_to_give_up) {
   std::map<std::string, std::string> split_weights, split_rest;
-  std::vector<Output> model, rest;
+  std::vector<Output> model, rest, frozen;
   for (const auto& item : snapshot.items) {
     const bool in_model = item.name.starts_with(kModelPrefix);
     if (item.split) {
       (in_model ? split_weights : split_rest)[item.name] = describe_split(item);
+    } else if (item.frozen && snapshot.link_frozen) {
+      frozen.push_back(whole_output(snapshot, item));
     } else {
       (in_model ? model : rest).push_back(whole_output(snapshot, item));
     }
@@ -122,6 +146,8 @@ Digests complete_draft(const fs::path& draft, const Snapshot& snapshot,
   std::ranges::sort(rest, {}, &Output::name);
   Digests digests = write_each(draft, detail::files_of_rank(snapshot, 0));
   digests[kStateFile] = write_file(draft / kStateFile, filling(std::move(rest), split_rest));
+  std::ranges::sort(frozen, {}, &Output::name);
+  if (!frozen.empty()) digests[kFrozenFile] = link_or_write_frozen(draft, filling(frozen));
   for (const int rank : ranks) digests.merge(await_receipt(draft, rank, throw_to_give_up));
 
   std::vector<fs::path> passing;

@@ -47,27 +47,41 @@ std::string checksum_of(std::string_view bytes) {
   return hexadecimal(XXH3_64bits(bytes.data(), bytes.size()));
 }
 
-Digest write_file(const std::filesystem::path& path, const Fill& fill, bool durable) {
-  const int descriptor = ::open(path.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666);
-  if (descriptor < 0) throw_errno(errno);
-  auto close_on_failure = c10::make_scope_exit([&] { ::close(descriptor); });
+Digest digest_of(const Fill& fill) {
   Digest digest;
   Checksum all, block;
   fill([&](std::string_view bytes) {
     while (!bytes.empty()) {
-      const size_t room = std::min<uint64_t>(kChunkBytes, kBlockBytes - digest.bytes % kBlockBytes);
-      const ssize_t count = ::write(descriptor, bytes.data(), std::min(bytes.size(), room));
-      if (count < 0 && errno != EINTR) throw_errno(errno);
-      if (count <= 0) continue;
-      all.add(bytes.substr(0, count));
-      block.add(bytes.substr(0, count));
-      bytes.remove_prefix(count);
-      digest.bytes += count;
+      const std::string_view chunk = bytes.substr(
+          0, std::min<uint64_t>(kChunkBytes, kBlockBytes - digest.bytes % kBlockBytes));
+      all.add(chunk);
+      block.add(chunk);
+      bytes.remove_prefix(chunk.size());
+      digest.bytes += chunk.size();
       if (digest.bytes % kBlockBytes == 0) digest.blocks += std::exchange(block, {}).text();
     }
   });
   if (digest.bytes % kBlockBytes != 0) digest.blocks += block.text();
   digest.checksum = all.text();
+  return digest;
+}
+
+Digest write_file(const std::filesystem::path& path, const Fill& fill, bool durable) {
+  const int descriptor = ::open(path.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666);
+  if (descriptor < 0) throw_errno(errno);
+  auto close_on_failure = c10::make_scope_exit([&] { ::close(descriptor); });
+  Digest digest = digest_of([&](const Write& hash) {
+    fill([&](std::string_view bytes) {
+      while (!bytes.empty()) {
+        const ssize_t count =
+            ::write(descriptor, bytes.data(), std::min(bytes.size(), kChunkBytes));
+        if (count < 0 && errno != EINTR) throw_errno(errno);
+        if (count <= 0) continue;
+        hash(bytes.substr(0, count));
+        bytes.remove_prefix(count);
+      }
+    });
+  });
   // Network file systems may report a full disk only in these two.
   if (durable && ::fsync(descriptor) != 0) throw_errno(errno);
   close_on_failure.release();

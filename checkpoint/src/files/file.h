@@ -20,7 +20,11 @@ struct Digest {
   std::string checksum;
   /// The checksum of each 4 MiB in turn, so that ranks can share the checking. It may be empty.
   std::string blocks;
+
+  bool operator==(const Digest&) const = default;
 };
+
+Digest digest_of(const Fill& fill);
 
 /// Only a `durable` file is on the disk on return. Throws Fault.
 Digest write_file(const std::filesystem::path& path, const Fill& fill, bool durable = true);

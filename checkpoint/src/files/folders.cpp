@@ -96,7 +96,7 @@ std::optional<fs::path> lowest_metric_among(const std::vector<StepFolder>& folde
 }
 
 bool is_checkpoint_file(const std::string& name) {
-  return name == kManifestFile || name == kModelFile || name == kStateFile ||
+  return name == kManifestFile || name == kModelFile || name == kStateFile || name == kFrozenFile ||
          name == kDescentFile || rank_in_name(kPart, name) || rank_in_name(kOwn, name);
 }
 

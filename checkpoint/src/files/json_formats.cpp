@@ -214,8 +214,8 @@ Manifest parse_manifest(std::string_view text) {
   manifest.files = as_digests(files);
   for (const char* name : {kModelFile, kStateFile}) member(files, name, "'files'");
   for (const auto& [name, digest] : manifest.files) {
-    if (name != kModelFile && name != kStateFile && !rank_in_name(kPart, name) &&
-        !rank_in_name(kOwn, name))
+    if (name != kModelFile && name != kStateFile && name != kFrozenFile &&
+        !rank_in_name(kPart, name) && !rank_in_name(kOwn, name))
       throw Fault("it lists " + in_quotes(name) + ", which is no file of a checkpoint");
   }
   return manifest;

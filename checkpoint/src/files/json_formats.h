@@ -50,6 +50,7 @@ struct SplitTensor {
 inline constexpr const char* kManifestFile = "manifest.json";
 inline constexpr const char* kModelFile = "model.safetensors";
 inline constexpr const char* kStateFile = "state.safetensors";
+inline constexpr const char* kFrozenFile = "frozen.safetensors";
 inline constexpr const char* kDescentFile = "descent.json";
 /// A rank's files are "KIND-RANK.safetensors". They have its shards, and its own added state.
 inline constexpr const char* kPart = "part";

@@ -24,6 +24,8 @@ fs::path model_in(const fs::path& folder) {
   if (indices.size() > 1)
     throw Fault("it has several files named *.safetensors.index.json; give the path of one");
   if (!indices.empty()) return indices[0];
+  if (fs::exists(folder / "pytorch_model.bin"))
+    throw Fault(std::string("it has its weights only in pytorch_model.bin. ") + kHowToConvert);
   throw Fault(
       "this directory holds no checkpoint, model.safetensors or *.safetensors.index.json; give one "
       "that does, or a safetensors file");

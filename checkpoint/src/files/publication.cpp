@@ -28,6 +28,12 @@ bool is_wholly_ours(const fs::path& folder) {
   });
 }
 
+std::string weights_of(const Manifest& manifest) {
+  const Digests& files = manifest.files;
+  return files.at(kModelFile).checksum +
+         (files.contains(kFrozenFile) ? files.at(kFrozenFile).checksum : "");
+}
+
 // What cannot be deleted now is tried again at the next save.
 void delete_temporary(const fs::path& folder) {
   std::error_code ignored;
@@ -157,8 +163,7 @@ fs::path Draft::publish(const Snapshot& snapshot, const Retention& retention,
     if (manifest.metric && !std::isfinite(*manifest.metric)) manifest.metric.reset();
     const auto before = intact_manifest(target_);
     // Saving the same weights again, as at the end of a run, must not cost them their score.
-    if (!manifest.metric && before &&
-        before->files.at(kModelFile).checksum == manifest.files.at(kModelFile).checksum)
+    if (!manifest.metric && before && weights_of(*before) == weights_of(manifest))
       manifest.metric = before->metric;
     write_text(folder_ / kDescentFile, format_descent(retention.descent));
     write_text(folder_ / kManifestFile, format_manifest(manifest));
@@ -179,8 +184,7 @@ fs::path Draft::publish(const Snapshot& snapshot, const Retention& retention,
     sync_path(root);
     // Other weights with a score of their own may be the best, unless these are better.
     if (before && before->metric && manifest.metric.value_or(INFINITY) > *before->metric &&
-        before->files.at(kModelFile).checksum != manifest.files.at(kModelFile).checksum &&
-        name_is_taken(replaced))
+        weights_of(*before) != weights_of(manifest) && name_is_taken(replaced))
       move_aside(replaced, target_);
     if (name_is_taken(replaced)) settle_replacement(replaced);
     line.insert(line.begin(), {step_, target_, manifest, true});

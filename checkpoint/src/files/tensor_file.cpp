@@ -57,6 +57,16 @@ void check_layout(std::vector<TensorEntry>& tensors, uint64_t data_bytes) {
   }
 }
 
+/// For a file whose first bytes are no header's length.
+std::string what_it_is(std::string_view start) {
+  if (start.starts_with("PK\3\4") || start.starts_with('\x80')) {
+    return "it is an archive or a pickle, as torch.save writes, and not a safetensors file. " +
+           std::string(kHowToConvert);
+  }
+  if (start == "version ") return "it is only a pointer of Git LFS; fetch it with `git lfs pull`";
+  return "it is not a safetensors file, or its header is over the limit of 64 MiB";
+}
+
 }  // namespace
 
 at::ScalarType dtype_named(const std::string& dtype, const std::string& tensor) {
@@ -90,10 +100,8 @@ int64_t bytes_of(const TensorEntry& entry) {
 Header read_header(InputFile& file) {
   uint64_t length = 0;
   file.read(0, &length, sizeof length);
-  if (length > kMaxJsonBytes) {
-    throw Fault("it is not a safetensors file, or its header of " + std::to_string(length) +
-                " bytes is over the limit of 64 MiB");
-  }
+  if (length > kMaxJsonBytes)
+    throw Fault(what_it_is({reinterpret_cast<const char*>(&length), sizeof length}));
   const auto start = static_cast<int64_t>(sizeof length + length);
   if (std::cmp_greater(start, file.size())) throw Fault("it is truncated within its header");
   std::string text(length, '\0');

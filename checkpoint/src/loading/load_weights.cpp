@@ -1,6 +1,7 @@
 // The weights alone, from a checkpoint or from a model's files.
 
 #include <lockstep/checkpoint/detail/loading.h>
+#include <lockstep/core/detail/hash.h>
 #include <lockstep/core/detail/prefixes.h>
 #include <lockstep/core/detail/text.h>
 #include <lockstep/plugin/saved.h>
@@ -58,10 +59,11 @@ struct Selection {
                             "', which names nothing in it or in the model; names look like '" +
                             entries.back().name + "'");
     }
-    if (chosen.tensors.empty() && (options.partial || !options.skip.empty())) {
+    if (chosen.tensors.empty() &&
+        (options.partial || !options.skip.empty() || report.mismatched.empty())) {
       throw CheckpointError("none of its tensors would be loaded. Its own names are " +
                             list_names(report.unexpected, 3) + ", and the model's " +
-                            list_names(report.missing, 3) + "; they must be the same");
+                            list_names(report.missing, 3) + "; map them with the option rename");
     }
   }
 
@@ -71,17 +73,43 @@ struct Selection {
   LoadReport report;
 };
 
-/// Puts the files' weights under "model/" and the names that they have here.
-StateDict weights_in(Run& run, SharedFiles& files, bool is_checkpoint) {
-  StateDict state;
-  insert_under(state, is_checkpoint ? "" : "model/", files.state);
-  const StateDict unwrapped = with_prefix(state, "model/module.");
-  // Python's DistributedDataParallel puts this before every name.
-  if (unwrapped.tensors.size() == with_prefix(state, "model/").tensors.size() &&
-      !run.work.parameters[0].name.starts_with("module.")) {
-    state = {};
-    insert_under(state, "model/", unwrapped);
+StateDict renamed(const StateDict& weights, const Rename& rename) {
+  StateDict result{.values = weights.values};
+  for (const auto& [name, tensor] : weights.tensors) {
+    if (!result.tensors.emplace(rename(name), tensor).second)
+      throw CheckpointError("rename gives '" + rename(name) + "' for two of the file's tensors");
   }
+  return result;
+}
+
+/// Puts the files' weights under "model/" and the names that they have here.
+StateDict under_own_names(Run& run, const StateDict& stored, bool is_checkpoint,
+                          const Rename& rename) {
+  StateDict state;
+  insert_under(state, is_checkpoint ? "" : "model/", stored);
+  const StateDict weights = with_prefix(state, "model/"),
+                  unwrapped = with_prefix(weights, "module.");
+  // Python's DistributedDataParallel puts this before every name.
+  const bool is_wrapped = unwrapped.tensors.size() == weights.tensors.size() &&
+                          !run.work.parameters[0].name.starts_with("module.");
+  if (rename || is_wrapped) {
+    state = {};
+    insert_under(state, "model/", rename ? renamed(weights, rename) : unwrapped);
+  }
+  return state;
+}
+
+/// Collective. Ranks that rename differently would load different weights.
+void require_same_names(const World& world, const StateDict& state, const CallSite& site) {
+  Hash names;
+  for (const auto& [name, tensor] : state.tensors) names.add(name);
+  const auto all = world.all_gather(c10::str(names.value()), site);
+  require(std::ranges::count(all, all[0]) == world.size(),
+          "rename gives other names on some ranks; pass the same function on all");
+}
+
+/// Reads what is not loaded a window at a time.
+void fetch_small(Run& run, SharedFiles& files, StateDict& state) {
   const auto is_streamed = run.training.streamed();
   files.fetch(state, [&](const std::string& name) {
     return name.starts_with("model/") ? !is_streamed(name, state.tensors.at(name))
@@ -89,7 +117,6 @@ StateDict weights_in(Run& run, SharedFiles& files, bool is_checkpoint) {
   });
   std::erase_if(state.tensors,
                 [](const auto& entry) { return entry.first.starts_with("optimizers/"); });
-  return state;
 }
 
 }  // namespace
@@ -116,8 +143,12 @@ LoadReport load_weights(Run& run, Saver& saver, const std::filesystem::path& pat
     checkpoint.empty() ? saved.open_model(path) : saved.open_checkpoint(checkpoint);
   }));
   StateDict state;
-  throw_if(files.reading("reading weights",
-                         [&] { state = weights_in(run, files, !checkpoint.empty()); }));
+  const auto name = [&] {
+    state = under_own_names(run, files.state, !checkpoint.empty(), options.rename);
+  };
+  throw_if(run.attempt("naming weights", true, name, site));
+  require_same_names(world, state, site);
+  throw_if(files.reading("reading weights", [&] { fetch_small(run, files, state); }));
 
   std::optional<Selection> selection;
   const auto check = [&] {

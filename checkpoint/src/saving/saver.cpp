@@ -62,6 +62,7 @@ fs::path Saver::save(const Path& root, const SaveOptions& options, const CallSit
   run_.take_mark(site);
   Job job{.snapshot = collect(run_, site),
           .retention = {options.keep_last, options.metric, run_.descent()}};
+  job.snapshot.link_frozen = options.link_frozen;
   job.writers = ranks_with_files(world, job.snapshot, site);
   Path path = world.broadcast(checkpoint_path(root, run_.steps()).string(), 0, site);
 

@@ -113,6 +113,7 @@ void TrainingState::save_weights(Snapshot& snapshot, const std::string& prefix,
       if (is_half(item.dtype)) item.dtype = c10::kFloat;
     }
     snapshot.items.back().guarded = is_guarded(all[i]);
+    snapshot.items.back().frozen = !all[i].is_trained();
     add_aliases(all[i]);
   }
   take_raw_writes(in_fp32);

@@ -4,7 +4,7 @@
 #include <lockstep/core/detail/any_layout.h>
 #include <lockstep/core/detail/cpu_copy.h>
 #include <lockstep/core/detail/prefixes.h>
-#include <lockstep/core/error.h>
+#include <lockstep/core/detail/text.h>
 
 #include <cmath>
 
@@ -12,27 +12,75 @@
 
 namespace lockstep::detail {
 
-StateDict TrainingState::weights(Peers& peers) {
+void TrainingState::for_each_weight(
+    Peers& peers, const std::function<void(const NamedTensor&, const at::Tensor&)>& visit) {
   work_.refresh();
   follow_groups(false);
   const Parameters all = parameters_.rescanned();
-  StateDict weights;
-  const auto store = [&](const NamedTensor& entry, const at::Tensor& value) {
-    weights.tensors[entry.name] = snapshot(to_stored(value));
-    for (const auto& alias : entry.aliases) weights.tensors[alias] = snapshot(to_stored(value));
-  };
   Indices known;
   for (const std::size_t i : all.present()) {
     if (all.is_orphan(i)) continue;
     const bool is_known = i < parameters_.size() && parameters_[i].revision == all[i].revision;
-    is_known ? known.push_back(i) : store(all[i], all[i].tensor);
+    is_known ? known.push_back(i) : visit(all[i], all[i].tensor);
   }
   engine_.weights.read(&peers, known,
-                       [&](std::size_t i, const at::Tensor& value) { store(all[i], value); });
-  for (const NamedTensor& buffer : all.buffers()) store(buffer, buffer.tensor);
+                       [&](std::size_t i, const at::Tensor& value) { visit(all[i], value); });
+  for (const NamedTensor& buffer : all.buffers()) visit(buffer, buffer.tensor);
   for (const auto& [name, value] : with_prefix(kept_, "model/").tensors)
-    weights.tensors[name] = snapshot(value);
+    visit({name, value}, value);
+}
+
+StateDict TrainingState::weights(Peers& peers) {
+  StateDict weights;
+  for_each_weight(peers, [&](const NamedTensor& entry, const at::Tensor& value) {
+    weights.tensors[entry.name] = snapshot(to_stored(value));
+    for (const auto& alias : entry.aliases) weights.tensors[alias] = snapshot(to_stored(value));
+  });
   return weights;
+}
+
+StateDict TrainingState::exported(Peers& peers, const ExportOptions& options) {
+  require(!options.dtype || is_half(*options.dtype) || options.dtype == c10::kFloat ||
+              options.dtype == c10::kDouble,
+          "an export's dtype is kHalf, kBFloat16, kFloat or kDouble");
+  std::set<std::string> left_out;
+  if (!options.frozen) {
+    work_.refresh();
+    const Parameters all = parameters_.rescanned();
+    for (const std::size_t i : all.present()) {
+      if (!all[i].is_trained()) left_out.insert(all[i].name);
+    }
+    require(left_out.size() < all.present().size(),
+            "all parameters are frozen now, so this export would hold none; export before you "
+            "freeze them, or leave the option frozen on");
+  }
+  // Nothing throws until all is read, since that may be collective.
+  std::vector<std::pair<NamedTensor, at::Tensor>> chosen;
+  for_each_weight(peers, [&](const NamedTensor& entry, const at::Tensor& value) {
+    if (!left_out.contains(entry.name)) chosen.emplace_back(entry, snapshot(to_stored(value)));
+  });
+  const auto name_of = [&](const std::string& name) {
+    return options.rename ? options.rename(name) : name;
+  };
+  StateDict file;
+  for (auto& [entry, value] : chosen) {
+    if (options.dtype && entry.tensor.is_floating_point() &&
+        entry.tensor.layout() == c10::kStrided) {
+      const at::Tensor finite = value.isfinite();
+      value = value.to(*options.dtype);
+      if (!value.isfinite().equal(finite)) {
+        throw CheckpointError(c10::str("'", entry.name, "' has a value that ", *options.dtype,
+                                       " cannot hold; export in a type with a wider range"));
+      }
+    }
+    const std::string name = name_of(entry.name);
+    require(file.tensors.emplace(name, value).second, "rename gives '", name, "' for two tensors");
+    // As the safetensors package notes a tied weight's other names.
+    for (const auto& alias : entry.aliases) file.values[name_of(alias)] = name;
+  }
+  // Hugging Face's loaders ask which framework wrote it.
+  file.values["format"] = "pt";
+  return file;
 }
 
 void TrainingState::accept_weights(const StateDict* loaded) {

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <lockstep/plugin/displays.h>
+
 #include <chrono>
 #include <cstdint>
 #include <cstdio>
@@ -24,38 +26,24 @@ class Stopwatch {
   Clock::time_point start_ = Clock::now();
 };
 
-struct Progress {
-  int64_t step = 0, last_step = 0;
-  double loss = 0, loss_scale = 1, samples_per_second = 0, seconds_left = 0;
-};
-
-/// Shows a progress bar on a terminal, and a plain line now and then in a log. Safe to share among
-/// threads.
+/// Keeps messages and the progress line apart. Safe to share among threads.
 class Console {
  public:
-  explicit Console(std::FILE* out = stdout, std::FILE* errors = stderr);
-  Console(const Console&) = delete;
-  Console& operator=(const Console&) = delete;
-  ~Console();
+  explicit Console(std::FILE* out = stdout, std::FILE* errors = stderr)
+      : out_(out), errors_(errors) {}
 
   void say(const std::string& line) { print(out_, line); }
   void warn(const std::string& line) { print(errors_, line); }
-  void show(const Progress& progress);
+  /// `line` is a step's, from the log.
+  void show(const std::string& line, int64_t last_step, int64_t batch_size);
 
  private:
   void print(std::FILE* stream, std::string line);
-  void draw(const std::string& bar);
 
   std::FILE* out_;
   std::FILE* errors_;
-  bool is_terminal_;
   std::mutex mutex_;
-  bool has_shown_ = false;
-  std::string bar_;
-  Stopwatch since_shown_;
+  std::optional<hooks::ProgressLine> progress_;
 };
-
-/// "0:07", "12:34" or "5:06:07".
-std::string clock_time(double seconds);
 
 }  // namespace lockstep::vocoder

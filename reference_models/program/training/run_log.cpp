@@ -5,6 +5,7 @@
 
 #include <cmath>
 #include <cstring>
+#include <fstream>
 #include <nlohmann/json.hpp>
 
 namespace lockstep::vocoder {
@@ -21,14 +22,6 @@ Record parse_record(const std::string& line) {
                                         : NAN;
   }
   return record;
-}
-
-Scalars tagged(const std::string& group, const Record& record) {
-  Scalars scalars;
-  for (const auto& [name, value] : record) {
-    if (name != "step") scalars.emplace_back(group + name, value);
-  }
-  return scalars;
 }
 
 }  // namespace
@@ -64,35 +57,28 @@ void RunLog::Lines::append(const std::string& line) const {
 RunLog::RunLog(const RunPaths& paths, std::optional<int64_t> resumed_step, Console& console)
     : metrics_(paths.metrics(), resumed_step.value_or(-1)),
       validation_(paths.validation(), resumed_step.value_or(-1)),
-      console_(console) {
-  with_events([&] { events_.emplace(paths.tensorboard(), resumed_step.value_or(-1) + 1); });
-}
+      console_(console),
+      events_(paths.tensorboard()) {}
 
-void RunLog::with_events(const std::function<void()>& write) {
+void RunLog::add_event(const std::string& json, const std::string& group) {
   try {
-    write();
-  } catch (const std::runtime_error& error) {
+    if (events_) events_->add(json, group);
+  } catch (const Error& error) {
     events_.reset();
     console_.warn(std::string("the run goes on without TensorBoard events: ") + error.what());
   }
 }
 
-Record RunLog::add_step(const std::string& json) {
+void RunLog::add_step(const std::string& json) {
   metrics_.append(json);
-  Record record = parse_record(json);
-  with_events([&] {
-    if (events_) events_->add(std::llround(record.at("step")), tagged("train/", record));
-  });
-  return record;
+  add_event(json, "train");
 }
 
 void RunLog::add_validation(int64_t step, const Record& values) {
   nlohmann::ordered_json json{{"step", step}};
   for (const auto& [name, value] : values) json[name] = value;
   validation_.append(json.dump());
-  with_events([&] {
-    if (events_) events_->add(step, tagged("validation/", values));
-  });
+  add_event(json.dump(), "validation");
 }
 
 void RunLog::sync() {

@@ -5,7 +5,6 @@
 
 #include "output/chart.h"
 #include "output/console.h"
-#include "output/tensorboard.h"
 #include "training/run_folder.h"
 
 namespace lockstep::vocoder {
@@ -25,7 +24,7 @@ class RunLog {
   RunLog(const RunPaths& paths, std::optional<int64_t> resumed_step, Console& console);
 
   /// `json` is one object with a `step`.
-  Record add_step(const std::string& json);
+  void add_step(const std::string& json);
   void add_validation(int64_t step, const Record& values);
 
   /// Puts the logs on the disk, so that no checkpoint is ever ahead of them.
@@ -41,11 +40,11 @@ class RunLog {
   };
 
   /// The events only repeat the logs, so a failure ends them and not the run.
-  void with_events(const std::function<void()>& write);
+  void add_event(const std::string& json, const std::string& group);
 
   Lines metrics_, validation_;
   Console& console_;
-  std::optional<EventWriter> events_;
+  std::optional<hooks::TensorBoard> events_;
 };
 
 }  // namespace lockstep::vocoder

@@ -135,17 +135,8 @@ class Trainer {
   }
 
   void log_step(const std::string& json) {
-    const Record record = log_->add_step(json);
-    const int64_t step = std::llround(record.at("step"));
-    const double each = (times_.training() + watch_.seconds()) / static_cast<double>(timed_steps_);
-    const double overhead = times_.output / static_cast<double>(timed_steps_);
-    console_.show(
-        {.step = step,
-         .last_step = settings_.steps,
-         .loss = record.at("loss"),
-         .loss_scale = record.at("loss_scale"),
-         .samples_per_second = static_cast<double>(settings_.batch_size) / each,
-         .seconds_left = static_cast<double>(settings_.steps - step) * (each + overhead)});
+    log_->add_step(json);
+    console_.show(json, settings_.steps, settings_.batch_size);
   }
 
   /// Validates, samples and saves as they fall due. The save comes last, so that a run resumed from

@@ -4,12 +4,26 @@
 
 namespace lockstep {
 
+/// Gives a tensor's name on the other side. It is the same function on all ranks.
+using Rename = std::function<std::string(const std::string&)>;
+
 struct LoadOptions {
   /// Loads whatever has the same name and shape on both sides, and reports the rest.
   bool partial = false;
   /// Modules or tensors to pass over on both sides, by name, with the shell's wildcards. A pattern
   /// that matches nothing is an error.
   std::vector<std::string> skip{};
+  /// From the file's names to the model's, which `skip` and the report then use.
+  Rename rename{};
+};
+
+struct ExportOptions {
+  /// For the dense floating-point tensors. A value that it cannot hold is an error.
+  std::optional<c10::ScalarType> dtype{};
+  /// False leaves out the parameters that now need no gradient, or that no optimizer has.
+  bool frozen = true;
+  /// From the model's names to the file's.
+  Rename rename{};
 };
 
 /// The tensors that were not loaded, by name.
@@ -33,6 +47,9 @@ struct SaveOptions {
   /// ranks by a later step, or by the next call that saves, loads, joins or detaches. Those, and
   /// the destructor, first wait for the write.
   bool background = false;
+  /// Puts frozen parameters into a file of their own, which is a hard link to an earlier
+  /// checkpoint's for as long as they stay the same.
+  bool link_frozen = false;
 };
 
 }  // namespace lockstep

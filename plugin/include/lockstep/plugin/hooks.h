@@ -94,9 +94,9 @@ class PlateauSchedule {
   detail::OwnedHooks hooks_;
 };
 
-/// Hands rank 0's sink one JSON object a step: `step`, the recorded means, `grad_norm`,
-/// `loss_scale` and `skipped`. Non-finite numbers become null. All ranks have one, since it adds a
-/// collective to each step.
+/// Hands rank 0's sink one JSON object a step: `step`, the recorded means, the first group's `lr`
+/// unless that is one of them, `grad_norm`, `loss_scale` and `skipped`. Non-finite numbers become
+/// null. All ranks have one, since it adds a collective to each step.
 ///
 /// A prompt log waits for the device in each step. On a GPU, a late one gives each line in the next
 /// step instead, so the host calls flush() before it saves and at the end.

@@ -41,7 +41,7 @@ enum class Timing : std::uint8_t {
 /// The models and optimizers stay the host's own, and outlive every call. Calls marked collective
 /// are made by every rank in the same order, and throw what World's do. A bad argument, or a call
 /// at the wrong moment, throws UsageError. No call waits for the device unless it says so. Use a
-/// plugin from one thread at a time.
+/// plugin from one thread at a time, but for autocast().
 class Plugin {
  public:
   /// Collective. Checks that the ranks agree, or throws DivergenceError; gives all of them rank 0's
@@ -92,6 +92,10 @@ class Plugin {
       return result;
     }
   }
+
+  /// The opt level's precision alone, for forwards without gradients on other threads. Any thread
+  /// may call it at any time, but none reads the weights during the plugin's other calls.
+  amp::Autocast autocast() const;
 
   /// An input in the type that the model takes: half at O3, else unchanged.
   at::Tensor cast_input(const at::Tensor& input) const;
@@ -307,8 +311,10 @@ class Plugin {
   /// collective. Inside swap_in() it gives the average.
   StateDict weights(const CallSite& site = {});
   /// Writes weights() as safetensors, atomically, under the same rule. Each rank that calls it
-  /// writes, or only rank 0 when the masters are sharded.
+  /// writes, or only rank 0 when the masters are sharded. A tied weight has only its first name.
   void export_weights(const std::filesystem::path& file, const CallSite& site = {});
+  void export_weights(const std::filesystem::path& file, const ExportOptions& options,
+                      const CallSite& site = {});
   /// Collective. Sets weights, masters and buffers from a checkpoint or from whatever
   /// read_safetensors() takes, and leaves the optimizers alone. Names may carry a "module." prefix.
   void load_weights(const std::filesystem::path& path, const CallSite& site = {});

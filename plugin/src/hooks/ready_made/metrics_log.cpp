@@ -46,6 +46,7 @@ struct MetricsLog::Line {
     detail::CpuCopy value;
   };
   std::vector<Term> terms;
+  double rate = NAN;
   std::optional<StepResult> result;
 };
 
@@ -74,6 +75,11 @@ MetricsLog::MetricsLog(Plugin& plugin, std::vector<std::string> names,
     }
   });
   hooks_.add(hook);
+  hooks_.add(plugin.before_step([this] {
+    if (plugin_.optimizers().empty()) return;
+    const auto& groups = plugin_.optimizers()[0].get().param_groups();
+    if (!groups.empty()) current_->rate = groups[0].options().get_lr();
+  }));
   hooks_.add(plugin.require_same("MetricsLog", c10::str("{", c10::Join(", ", names_),
                                                         timing == Timing::late ? "}, late" : "}")));
 }
@@ -146,6 +152,7 @@ std::optional<std::string> MetricsLog::take_finished() {
     const double* pair = means.const_data_ptr<double>() + 2 * i;
     line[names_[i]] = json_number(pair[0] / pair[1]);
   }
+  if (!line.contains("lr")) line["lr"] = json_number(finished->rate);
   line["grad_norm"] = json_number(result.grad_norm());
   line["loss_scale"] = json_number(result.loss_scale());
   line["skipped"] = result.skipped();

@@ -29,6 +29,7 @@ struct Snapshot {
     int variant = 0;
     /// It is a weight that must not be written once is_ruined().
     bool guarded = false;
+    bool frozen = false;
   };
 
   /// Throws CheckpointError for a tensor that no file can hold.
@@ -44,6 +45,8 @@ struct Snapshot {
   /// Each is dense.
   std::vector<at::Tensor> memory;
   std::map<std::string, std::string> values;
+  /// SaveOptions::link_frozen.
+  bool link_frozen = false;
 };
 
 /// Whether it has a NaN or +inf. Masks hold -inf on purpose.

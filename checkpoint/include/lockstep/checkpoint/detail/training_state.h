@@ -11,6 +11,7 @@
 #include <lockstep/amp/detail/engine.h>
 #include <lockstep/checkpoint/detail/roster.h>
 #include <lockstep/checkpoint/detail/snapshot.h>
+#include <lockstep/plugin/options.h>
 
 namespace lockstep::detail {
 
@@ -34,6 +35,8 @@ class TrainingState {
             const Earlier* earlier = nullptr);
   /// Parameters and buffers by name, on the CPU. With sharded masters it is collective.
   StateDict weights(Peers& peers);
+  /// The same as a weights file holds them. Throws UsageError or CheckpointError.
+  StateDict exported(Peers& peers, const ExportOptions& options);
   GroupOptions options() const;
 
   /// Whether load() takes a placeholder for this tensor of a state.
@@ -70,6 +73,8 @@ class TrainingState {
     Roster::Group group;
   };
 
+  void for_each_weight(Peers& peers,
+                       const std::function<void(const NamedTensor&, const at::Tensor&)>& visit);
   void save_weights(Snapshot& snapshot, const std::string& prefix, const Earlier* earlier) const;
   void save_moments(Snapshot& snapshot, const std::string& prefix);
   StateDict describe(const Progress& progress, const Earlier* earlier) const;
