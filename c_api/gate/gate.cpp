@@ -135,6 +135,9 @@ int lockstep_backward(lockstep_plugin* plugin, const void* loss, int64_t samples
 int lockstep_step(lockstep_plugin* plugin) {
   return pass_on(__func__, plugin);
 }
+int lockstep_flush(lockstep_plugin* plugin) {
+  return pass_on(__func__, plugin);
+}
 int lockstep_step_result(lockstep_plugin* plugin, lockstep_result* result) {
   return pass_on(__func__, plugin, result);
 }

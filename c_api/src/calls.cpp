@@ -173,6 +173,11 @@ int lockstep_step(lockstep_plugin* plugin) {
   return LOCKSTEP_OK;
 }
 
+int lockstep_flush(lockstep_plugin* plugin) {
+  plugin->result = plugin->outside_forward().flush(__func__);
+  return LOCKSTEP_OK;
+}
+
 int lockstep_step_result(lockstep_plugin* plugin, lockstep_result* result) {
   const auto& last = plugin->result;
   if (!last) throw lockstep::UsageError("no step has been taken");

@@ -68,7 +68,8 @@ class Fields {
       require(value.is_boolean(), "'", key, "' is true or false");
     } else if constexpr (std::is_integral_v<Field>) {
       require(value.is_number_unsigned() && std::in_range<Field>(value.get<std::uint64_t>()), "'",
-              key, "' takes whole numbers from 0 to ", std::numeric_limits<Field>::max());
+              key, "' takes whole numbers, written with digits alone, up to ",
+              std::numeric_limits<Field>::max());
     } else if constexpr (std::is_floating_point_v<Field>) {
       require(value.is_number(), "'", key, "' takes numbers");
     } else {

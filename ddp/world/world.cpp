@@ -100,7 +100,8 @@ void World::all_reduce(const at::Tensor& tensor, ReduceOp op, const CallSite& si
                   .site = site,
                   .by_site = true});
   const at::Tensor target = tensor.detach();
-  const at::Tensor work = target.to(reduction_type(tensor.scalar_type())).contiguous();
+  const at::Tensor work =
+      detail::as_host_sees(target).to(reduction_type(tensor.scalar_type())).contiguous();
   // The back ends' min and max may lose a NaN.
   at::Tensor nans;
   if ((op == ReduceOp::min || op == ReduceOp::max) && work.is_floating_point()) {

@@ -124,6 +124,18 @@ TEST_F(CApi, RefusesCallsAtTheWrongMoment) {
   EXPECT_TRUE(result.applied && !result.skipped && result.grad_norm > 0);
 }
 
+TEST_F(CApi, AFlushTakesTheStepEarly) {
+  ok(lockstep_attach(plugin,
+                     R"({"optimizer": "SGD", "groups": [{"lr": 1}], "accumulation_steps": 3})"));
+  Net reference(1);
+  reference.loss(batch(0, 0)).backward();
+  train(0);
+  ok(lockstep_flush(plugin));
+  EXPECT_LE(relative_error(joined(reference.parameters()) - joined(net.parameters()),
+                           joined(grads_of(reference.parameters()))),
+            1e-5);
+}
+
 TEST_F(CApi, EachOptimizerIsLibTorchs) {
   namespace stock = torch::optim;
   const auto compare = [&]<typename Optimizer>(const std::string& text, const auto& options) {

@@ -2,6 +2,8 @@
 #include <torch/nn/modules/batchnorm.h>
 #include <torch/utils.h>
 
+#include <span>
+
 #include "defaults/twins.h"
 #include "support/strict_transport.h"
 
@@ -174,7 +176,9 @@ TEST(Recompute, NoticesAnyOtherValueThatReachesAnOperator) {
       [&](T x) { return x * tensor().to(x.device()); },
       [&](T x) { return x * at::from_blob(numbers.data(), {kWidth}).to(x.device()); },
       [&](T x) { return (second == 0 ? edges : others).mm(x.t()); }};
-  for (const auto& body : bodies) {
+  // The simulated GPU has no sparse products.
+  for (const auto& body :
+       std::span(bodies).first(bodies.size() - (test_device().is_cpu() ? 0 : 1))) {
     second = 0;
     const at::Tensor y =
         recompute([&](T x) { return body(x).sin().sum(); }, net.layer(0, batch(0, 0)));

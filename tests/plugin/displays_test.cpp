@@ -15,8 +15,8 @@ RANKS_TEST(Displays, ALogGetsTheFirstAndTheLastStep, .sizes = {1}) {
   progress.show(R"({"step":7,"a\u001bb":0.5,"lr":1e-05,"loss_scale":16777216,"skipped":true})");
   progress.show(R"({"step":9,"loss":2,"skipped":false})");
   EXPECT_THAT(c10::str(std::ifstream(path).rdbuf()),
-              testing::MatchesRegex("step 7/9  a.b 0.5  lr 1e-05  loss_scale 16777216  skipped\n"
-                                    "step 9/9  0:00 left  [0-9.]+ steps/s  loss 2\n"));
+              testing::MatchesRegex("step 7/9  a.b 0.5  skipped  lr 1e-05  loss_scale 16777216\n"
+                                    "step 9/9  loss 2  0:00 left  [0-9.]+ steps/s\n"));
 }
 
 RANKS_TEST(Displays, RefuseOtherLinesAndAFolderThatCannotBeWritten, .sizes = {1}) {

@@ -27,8 +27,8 @@ TEST(Console, RedrawsABarOnATerminal) {
   ::close(screen);
   EXPECT_THAT(shown, testing::StartsWith("\r[####....] 50/100  loss -1.5  loss_scale 65536\033[K"
                                          "\r\033[Kbad?[2J.wav\r\n"
-                                         "\r[########] 100/100  0:00 left  "));
-  EXPECT_THAT(shown, testing::EndsWith(" samples/s  loss nan  skipped\033[K\r\n"));
+                                         "\r[########] 100/100  loss nan  skipped  0:00 left  "));
+  EXPECT_THAT(shown, testing::EndsWith(" samples/s\033[K\r\n"));
 }
 
 TEST(Charts, StaySmallAndKeepASpike) {

@@ -81,6 +81,14 @@ RANKS_TEST(Pretrained, NamesMapBothWaysAndATiedWeightIsWrittenOnce, .sizes = {2}
     EXPECT_TRUE(target.all().equal(source.all()));
     EXPECT_THAT(thrown<UsageError>([&] { source.plugin.export_weights(file, {.rename = same}); }),
                 mentions("for two tensors"));
+
+    const auto no_mask = [](const std::string& name) { return name == "model.mask" ? "" : name; };
+    source.plugin.export_weights(file, {.rename = no_mask});
+    rank.world().barrier();
+    EXPECT_THAT(thrown<CheckpointError>([&] { target.plugin.load_weights(file); }),
+                mentions("lacks model.mask on purpose", "skip"));
+    EXPECT_THAT(target.plugin.load_weights(file, {.skip = {"*.mask"}}).skipped,
+                ElementsAre("model.mask"));
   }
 }
 
@@ -126,6 +134,9 @@ RANKS_TEST(Pretrained, CheckpointsShareAFrozenBaseWhileItIsTheSame, .sizes = {2}
     EXPECT_TRUE(fs::equivalent(first, second));
     EXPECT_FALSE(
         read_safetensors(first.parent_path() / "model.safetensors").tensors.contains("model.base"));
+    EXPECT_THAT(thrown<CheckpointError>(
+                    [&] { run.plugin.load_weights(first.parent_path() / "model.safetensors"); }),
+                mentions("give its folder"));
     const fs::path alone = step_and_save(1);
     EXPECT_FALSE(fs::exists(second.parent_path()));
 

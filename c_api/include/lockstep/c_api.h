@@ -54,18 +54,21 @@ int lockstep_open(lockstep_world* world, lockstep_plugin** plugin);
 int lockstep_add_tensor(lockstep_plugin* plugin, const char* name, const void* tensor, int group);
 /* Collective. Makes the optimizer, gives all ranks rank 0's values, and casts them. */
 int lockstep_attach(lockstep_plugin* plugin, const char* options);
-/* Collective once attached. Leaves the tensors in fp32 with the trained values. Unless a forward is
- * open, it frees the plugin and sets the handle to null even if it fails. */
+/* Collective once attached. Leaves the tensors with their own types and trained values. Unless a
+ * forward is open, it frees the plugin and sets the handle to null even if it fails. */
 int lockstep_close(lockstep_plugin** plugin);
 
 /* Between these two, on one thread, operators run in the plugin's precision. */
 int lockstep_begin_forward(lockstep_plugin* plugin);
 int lockstep_end_forward(lockstep_plugin* plugin);
-/* `loss` points to an at::Tensor that is a mean over `samples`. With -1, that is the sampler's
- * count, and without a sampler all ranks weigh the same. */
+/* `loss` points to an at::Tensor that is a mean over `samples`, and the step takes the mean over
+ * all samples. With -1 each micro-batch weighs the same, and each rank by its part of the sampler's
+ * batch, if there is one. */
 int lockstep_backward(lockstep_plugin* plugin, const void* loss, int64_t samples);
 /* Collective. Averages, clips, updates and clears the gradients. */
 int lockstep_step(lockstep_plugin* plugin);
+/* Collective. Takes the step with the micro-batches so far, as at the end of the data. */
+int lockstep_flush(lockstep_plugin* plugin);
 
 typedef struct lockstep_result {
   double grad_norm;
@@ -75,7 +78,7 @@ typedef struct lockstep_result {
   int skipped;
 } lockstep_result;
 
-/* Of the last lockstep_step. On a GPU it waits for that step. */
+/* Of the last step. On a GPU it waits for that. */
 int lockstep_step_result(lockstep_plugin* plugin, lockstep_result* result);
 /* The steps taken, the sampler's epoch or else 0, and whether the loop should end. Never waits. */
 int lockstep_progress(lockstep_plugin* plugin, int64_t* steps, int64_t* epoch, int* stop_requested);

@@ -8,6 +8,7 @@
 
 #include <algorithm>
 
+#include "files/json_formats.h"
 #include "loading/shared_files.h"
 
 namespace lockstep::detail {
@@ -108,6 +109,19 @@ void require_same_names(const World& world, const StateDict& state, const CallSi
           "rename gives other names on some ranks; pass the same function on all");
 }
 
+std::string remedy_for(const LoadReport& report, const std::filesystem::path& path) {
+  std::error_code unreadable;
+  if (path.filename() == storage::kModelFile &&
+      exists(path.parent_path() / storage::kFrozenFile, unreadable))
+    return "; this checkpoint has its frozen weights in another file, so give its folder";
+  const bool only_lacks = report.mismatched.empty() && report.unexpected.empty();
+  return (only_lacks
+              ? "; if it lacks " + list_names(report.missing, 5) +
+                    " on purpose, as with buffers that Python does not save, name them in skip"
+              : "") +
+         "; to load the tensors that do fit, pass {.partial = true}";
+}
+
 /// Reads what is not loaded a window at a time.
 void fetch_small(Run& run, SharedFiles& files, StateDict& state) {
   const auto is_streamed = run.training.streamed();
@@ -160,9 +174,8 @@ LoadReport load_weights(Run& run, Saver& saver, const std::filesystem::path& pat
   };
   if (const Problem problem = run.attempt("checking weights", true, check, site);
       problem || !selection) {
-    throw CheckpointError(
-        path.string() + " cannot be loaded: " + problem.value_or("") +
-        (selection ? "; to load the tensors that do fit, pass {.partial = true}" : ""));
+    throw CheckpointError(path.string() + " cannot be loaded: " + problem.value_or("") +
+                          (selection ? remedy_for(selection->report, path) : ""));
   }
   const bool was_half_loaded = run.half_loaded;
   const Problem problem = files.reading("loading weights", [&] {

@@ -64,6 +64,11 @@ StateDict TrainingState::exported(Peers& peers, const ExportOptions& options) {
   };
   StateDict file;
   for (auto& [entry, value] : chosen) {
+    std::vector<std::string> names{name_of(entry.name)};
+    for (const auto& alias : entry.aliases) names.push_back(name_of(alias));
+    std::erase(names, "");
+    if (names.empty()) continue;
+    const std::string& name = names[0];
     if (options.dtype && entry.tensor.is_floating_point() &&
         entry.tensor.layout() == c10::kStrided) {
       const at::Tensor finite = value.isfinite();
@@ -73,10 +78,9 @@ StateDict TrainingState::exported(Peers& peers, const ExportOptions& options) {
                                        " cannot hold; export in a type with a wider range"));
       }
     }
-    const std::string name = name_of(entry.name);
     require(file.tensors.emplace(name, value).second, "rename gives '", name, "' for two tensors");
     // As the safetensors package notes a tied weight's other names.
-    for (const auto& alias : entry.aliases) file.values[name_of(alias)] = name;
+    for (const auto& alias : std::span(names).subspan(1)) file.values[alias] = name;
   }
   // Hugging Face's loaders ask which framework wrote it.
   file.values["format"] = "pt";

@@ -40,6 +40,8 @@ class Submission {
     const auto tasks = std::as_bytes(plan.tasks());
     const auto recipes = std::as_bytes(plan.recipes());
     if (tasks.empty()) return {};
+    // Otherwise recompute() takes these addresses for values of the model.
+    const c10::NoGradGuard no_part_of_a_graph;
     const at::Tensor rows = allocate(tasks.size() + recipes.size());
     const at::Tensor staged = detail::pinned_for(rows.device(), rows.sizes(), at::kByte);
     std::ranges::copy(recipes,

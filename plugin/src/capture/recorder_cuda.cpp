@@ -73,7 +73,13 @@ class CudaRecorder final : public Recorder {
     graph->capture_end();
     left_bytes_ = free_bytes();
     taken_bytes_ += free_before - left_bytes_;
-    return [graph, signals] { graph->replay(); };
+    // A graph's end frees pinned memory, which replays that are still queued have yet to read.
+    const auto used = std::make_shared<c10::cuda::CUDAStream>(stream_);
+    const auto owner = std::make_shared<Scope>([graph, signals, used] { used->synchronize(); });
+    return [owner, used, &graph = *graph] {
+      *used = c10::cuda::getCurrentCUDAStream(used->device_index());
+      graph.replay();
+    };
   }
 
  private:

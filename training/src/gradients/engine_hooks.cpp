@@ -37,6 +37,8 @@ class FrontEngine final : public autograd::Engine {
                                   const autograd::edge_list& outputs) override {
     const auto* observer = dynamic_cast<Observer*>(c10::ThreadLocalDebugInfo::get(kKind));
     if (observer != nullptr && observer->see) observer->see(roots, accumulate_grad);
+    // A GPU's nodes run on another thread, which has no such hooks. So none has them.
+    const Scope unhooked([outer = std::exchange(saved_hooks, nullptr)] { saved_hooks = outer; });
     return behind_.load()->execute(roots, inputs, keep_graph, create_graph, accumulate_grad,
                                    outputs);
   }

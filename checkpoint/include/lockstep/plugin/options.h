@@ -22,7 +22,7 @@ struct ExportOptions {
   std::optional<c10::ScalarType> dtype{};
   /// False leaves out the parameters that now need no gradient, or that no optimizer has.
   bool frozen = true;
-  /// From the model's names to the file's.
+  /// From the model's names to the file's. An empty name leaves the tensor out.
   Rename rename{};
 };
 

@@ -40,6 +40,17 @@ std::string figures_of(const LogLine& line, const detail::Arrival& first,
   std::ostringstream text;
   text << line.step;
   if (options.last_step > 0) text << '/' << options.last_step;
+  const auto put_numbers = [&](bool built_in) {
+    for (const auto& [name, value] : line.numbers) {
+      if (built_in != (name == "lr" || name == "grad_norm" || name == "loss_scale")) continue;
+      if (name != "skipped") {
+        text << "  " << name << ' ' << std::setprecision(name == "loss_scale" ? 8 : 4) << value;
+      } else if (value != 0) {
+        text << "  skipped";
+      }
+    }
+  };
+  put_numbers(false);
   if (line.step > first.step) {
     const double speed = line.steps_per_second(first);
     if (line.step <= options.last_step)
@@ -49,13 +60,7 @@ std::string figures_of(const LogLine& line, const detail::Arrival& first,
     text << "  " << std::fixed << std::setprecision(rate < 10 ? 2 : 1) << rate
          << (options.batch_size > 0 ? " samples/s" : " steps/s") << std::defaultfloat;
   }
-  for (const auto& [name, value] : line.numbers) {
-    if (name != "skipped") {
-      text << "  " << name << ' ' << std::setprecision(name == "loss_scale" ? 8 : 4) << value;
-    } else if (value != 0) {
-      text << "  skipped";
-    }
-  }
+  put_numbers(true);
   std::string figures = text.str();
   // Names are the user's text, and must not drive the terminal.
   std::ranges::replace_if(
