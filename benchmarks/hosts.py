@@ -15,8 +15,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("prefix", type=Path, help="where Lockstep is installed")
     parser.add_argument("hosts", type=Path, help="where examples/hosts is built")
-    parser.add_argument("--rounds", type=int, default=9)
-    parser.add_argument("--steps", type=int, default=300)
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--steps", type=int, default=50)
     given = parser.parse_args()
     commands = {name: [given.hosts / f"host_{name}"] for name in ("cpp", "c", "fortran")}
     library = next(given.prefix.glob("lib*/liblockstep.so"))

@@ -84,12 +84,11 @@ class Traffic final : public State {
   using State::State;
 
   Sample sample() override {
-    std::map<at::ScalarType, std::int64_t> elements;
+    std::int64_t bytes = 0;
     for (const auto& parameter : model_->parameters())
-      elements[parameter.scalar_type()] += parameter.numel();
-    const auto all_reduce = [&] {
-      for (const auto& [dtype, count] : elements) world_.all_reduce(at::zeros({count}, dtype));
-    };
+      bytes += parameter.numel() * parameter.element_size();
+    // As many bytes in fp32, since World::all_reduce would send half values at twice their size.
+    const auto all_reduce = [&] { world_.all_reduce(at::zeros({bytes / 4}, at::kFloat)); };
     const double start = now();
     const double step_bytes = sent_in([this] { step(); });
     return {{"seconds", now() - start},

@@ -10,9 +10,11 @@
 #include <lockstep/core/detail/text.h>
 #include <lockstep/training/detail/gradients/graph.h>
 #include <lockstep/training/recompute.h>
+#include <malloc.h>
 #include <torch/csrc/autograd/saved_variable.h>
 #include <torch/csrc/jit/python/update_graph_executor_opt.h>
 
+#include <atomic>
 #include <mutex>
 
 #include "gradients/engine_hooks.h"
@@ -68,6 +70,16 @@ struct Saved {
 
 using SavedList = std::vector<std::weak_ptr<Saved>>;
 
+/// The graph's small nodes stay between the freed activations, whose places the C library then
+/// often cannot reuse. Giving pages back has its price when they are next used, so it is rare.
+void note_freed(std::size_t bytes) {
+  constexpr std::size_t kBytesBetweenTrims = std::size_t{128} << 20;
+  static std::atomic<std::size_t> freed = 0;
+  if ((freed += bytes) < kBytesBetweenTrims) return;
+  freed = 0;
+  ::malloc_trim(0);
+}
+
 class Recomputation : public std::enable_shared_from_this<Recomputation> {
  public:
   Recomputation(const Tensors& inputs, std::function<void(const Tensors&)> again)
@@ -90,9 +102,12 @@ class Recomputation : public std::enable_shared_from_this<Recomputation> {
       const auto saved = weak.lock();
       // What a later run writes to such a buffer is undone before autograd can read it.
       if (!saved || first_.has_written(saved->value)) continue;
-      saved->value.reset();
+      const at::Tensor value = std::exchange(saved->value, {});
       saved->is_dropped = true;
+      if (value.is_cpu() && value.has_storage() && value.storage().use_count() == 1)
+        freed_bytes_ += value.storage().nbytes();
     }
+    note_freed(freed_bytes_);
   }
 
   at::Tensor unpack(Saved& saved) {
@@ -119,6 +134,8 @@ class Recomputation : public std::enable_shared_from_this<Recomputation> {
   void run(Footprint& footprint, const std::function<void()>& body, const OnSave& on_save);
 
   void run_again() {
+    // The body before this one has freed about as much.
+    note_freed(freed_bytes_);
     const Scope as_before = first_.rewind();
     // They are cut off from the graph, so that hooks which the body adds to them stay single.
     Tensors inputs;
@@ -152,6 +169,7 @@ class Recomputation : public std::enable_shared_from_this<Recomputation> {
   const Modes modes_ = Modes::for_body();
   Footprint first_;
   SavedList saved_;
+  std::size_t freed_bytes_ = 0;
   /// Autograd has a thread for each device, and a body may take a gradient of its own.
   std::recursive_mutex mutex_;
 };
