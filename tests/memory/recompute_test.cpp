@@ -220,7 +220,7 @@ TEST(Recompute, RefusesWhatItCannotRepeat) {
       {"that is gone", [&] { held = held * 2; }}};
   if (held.is_cpu()) changes.emplace_back("written to since", [&] { held.data().mul_(2); });
   for (const auto& [cause, change] : changes) {
-    const at::Tensor y = recompute(body, input());
+    at::Tensor y = recompute(body, input());
     change();
     EXPECT_THAT(refusal([&] { return y; }), mentions(cause, "as arguments"));
   }
