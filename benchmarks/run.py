@@ -156,6 +156,21 @@ def stock_layers(bench: Bench) -> Results:
     }
 
 
+def loss_scale(bench: Bench) -> Results:
+    """What an fp16 step adds: the scale, and the checks that keep it from the host's code.
+
+    Both sides compute in bf16, so that their operators are the same. A step of many graph nodes and
+    almost no arithmetic is the worst case. Two processes of one kind differ by about a percent, so
+    the figure is over several pairs.
+    """
+    pair = {
+        name: bench.contender("lockstep", "stock_layers", bench.ranks, half=True, scaled=scaled)
+        for name, scaled in (("on", True), ("off", False))
+    }
+    races = [bench.race(pair, 301) for _ in range(1 if bench.smoke else 9)]
+    return {"loss_scale_step_time": spread([ratio(r["on"], r["off"])["value"] for r in races])}
+
+
 def captured(key: str, peer: str, bench: Bench) -> Results:
     """A `paper` step at O2 with two clips, which is where a GPU would wait for its host."""
     job = {"model": PAPER, "frames": 62, "batch": 2, "half": True}
@@ -357,6 +372,7 @@ SUITES: dict[str, Callable[[Bench], Results]] = {
     "operators": operators,
     "step_host_bound": partial(step, "step_host_bound", PAPER | {"width": 4}, 1, False),
     "step_stock_layers": stock_layers,
+    "loss_scale": loss_scale,
     "step_small_fp32": partial(step, "step_small_fp32", SMALL, 16, False),
     "step_small_half": partial(step, "step_small_half", SMALL, 16, True),
     "step_paper_fp32": partial(step, "step_paper_fp32", PAPER, 62, False),

@@ -43,6 +43,7 @@ CEILINGS = {
     "resume_peak_over_step": 1.1,
     "end_peak_over_step": 1.1,
     "resume_read_shares": 1.05,
+    "loss_scale_step_time": 1.02,
     "rescue_step_time": 1.01,
     "step_shares_time": 1.03,
     "step_shares_time_8": 1.08,

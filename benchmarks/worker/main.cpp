@@ -75,6 +75,7 @@ std::unique_ptr<Workload> make_workload(const nlohmann::json& settings) {
   Job job{.device = c10::Device(settings.at("device").get<std::string>()),
           .stock = settings.at("side") == "libtorch",
           .half = settings.value("half", false),
+          .scaled = settings.value("scaled", false),
           .sharded = settings.value("sharded", false),
           .shard_gradients = settings.value("shard_gradients", false),
           .recompute = settings.value("recompute", false),

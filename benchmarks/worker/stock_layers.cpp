@@ -41,12 +41,12 @@ class StockLayers final : public Workload {
         words_(at::randint(Transformer::kWords, {4, 2}, at::device(job.device).dtype(at::kLong))),
         model_(job.width) {
     model_.to(job.device);
-    plugin_ =
-        std::make_unique<Plugin>(world_, model_, optimizer_,
-                                 PluginOptions{.opt_level = job.half ? OptLevel::O2 : OptLevel::O1,
-                                               .half_dtype = at::kBFloat16,
-                                               .max_grad_norm = 1.0,
-                                               .shard_gradients = job.shard_gradients});
+    PluginOptions options{.opt_level = job.half ? OptLevel::O2 : OptLevel::O1,
+                          .half_dtype = at::kBFloat16,
+                          .max_grad_norm = 1.0,
+                          .shard_gradients = job.shard_gradients};
+    if (job.scaled) options.loss_scale = LossScale{};
+    plugin_ = std::make_unique<Plugin>(world_, model_, optimizer_, options);
   }
 
   Sample sample() override {

@@ -18,6 +18,8 @@ struct Job {
   bool stock = false;
   reference_models::ModelConfig model{};
   bool half = false;
+  /// For the transformer: under a loss scale, with all the checks of an fp16 step.
+  bool scaled = false;
   bool sharded = false;
   bool shard_gradients = false;
   bool recompute = false;
