@@ -1,52 +1,84 @@
-"""Measures how well a trained vocoder speaks.
+"""Measures how a trained vocoder sounds, beside two baselines.
 
-It resynthesises a run's held-out clips, and counts the words that a speech recogniser hears
-differently from the recordings. Whispered speech passes that test, so it also measures how much of
-the voice's pitch is kept. Options that it does not know go to `lockstep-vocoder synthesize`.
+It resynthesises a run's held-out clips from their mels with the run's model, with that model as it
+was before training, and with Griffin-Lim, which needs no model. Each result is scored against the
+recording. Options that it does not know go to `lockstep-vocoder synthesize`.
 
-It needs `pip install torch transformers librosa jiwer`, and downloads the recogniser once.
+It needs `pip install librosa pesq pystoi`.
 """
 
 import argparse
+import ast
+import json
 import os
-import re
-import statistics
 import subprocess
 import tempfile
 from pathlib import Path
+from typing import Any
 
-import jiwer
 import librosa
 import numpy as np
-import torch
-from transformers import WhisperForConditionalGeneration, WhisperProcessor, logging
+from pesq import pesq
+from pystoi import stoi
 
+# Wide-band PESQ is defined at this rate.
 RATE = 16000
-LONGEST_SECONDS = 30
+GRIFFIN_LIM_ROUNDS = 60
 
 
-class Recogniser:
-    def __init__(self, name: str) -> None:
-        self.processor = WhisperProcessor.from_pretrained(name)
-        self.model = WhisperForConditionalGeneration.from_pretrained(name)
-
-    def __call__(self, clip: Path) -> str:
-        """The English words in a clip, in Whisper's standard spelling."""
-        sound, _ = librosa.load(clip, sr=RATE)
-        if len(sound) > LONGEST_SECONDS * RATE:
-            raise SystemExit(f"{clip} is over the {LONGEST_SECONDS} s that Whisper hears; split it")
-        features = self.processor(sound, sampling_rate=RATE, return_tensors="pt").input_features
-        with torch.inference_mode():
-            tokens = self.model.generate(features, language="en", max_new_tokens=128)
-        text = self.processor.decode(tokens[0], skip_special_tokens=True)
-        return str(self.processor.tokenizer.normalize(text))
+def held_out_clips(run: Path) -> list[Path]:
+    lines = [os.fsdecode(line) for line in (run / "held-out.txt").read_bytes().splitlines()]
+    return [Path(ast.literal_eval(line) if line.startswith('"') else line) for line in lines]
 
 
-def semitones(clip: Path) -> np.ndarray:
+def load(clip: Path) -> np.ndarray:
+    return np.asarray(librosa.load(clip, sr=RATE)[0])
+
+
+def semitones(sound: np.ndarray) -> np.ndarray:
     """The pitch every 16 ms, and NaN where there is no voice."""
-    sound, _ = librosa.load(clip, sr=RATE)
     hertz, _, _ = librosa.pyin(sound, fmin=70, fmax=500, sr=RATE, frame_length=1024, resolution=0.5)
     return np.asarray(12 * np.log2(hertz))
+
+
+def griffin_lim(mel: np.ndarray, settings: dict[str, Any], seed: int) -> np.ndarray:
+    """Undoes the model's formula, and then looks for phases that fit the magnitudes."""
+    is_waveglow = settings["model"] == "waveglow"
+    magnitudes = librosa.feature.inverse.mel_to_stft(
+        np.exp(mel) if is_waveglow else 10 ** ((100 * mel - 80) / 20),
+        sr=settings["sample-rate"],
+        n_fft=settings["fft-size"],
+        power=1 if is_waveglow else 2,
+        fmin=settings["fmin"],
+        fmax=settings["fmax"],
+    )
+    sound = librosa.griffinlim(
+        magnitudes,
+        n_iter=GRIFFIN_LIM_ROUNDS,
+        hop_length=settings["hop"],
+        win_length=settings["window"],
+        random_state=seed,
+    )
+    return np.asarray(librosa.resample(sound, orig_sr=settings["sample-rate"], target_sr=RATE))
+
+
+class Judge:
+    def __init__(self, recordings: list[np.ndarray]) -> None:
+        self.recordings = recordings
+        self.pitch = np.concatenate([semitones(recording) for recording in recordings])
+
+    def __call__(self, sounds: list[np.ndarray]) -> list[float]:
+        """The clips' mean PESQ and STOI, and the share of voiced frames that keep their pitch."""
+        pairs = [
+            (recording, librosa.util.fix_length(sound, size=len(recording)))
+            for recording, sound in zip(self.recordings, sounds, strict=True)
+        ]
+        errors = np.concatenate([semitones(sound) for _, sound in pairs]) - self.pitch
+        return [
+            float(np.mean([pesq(RATE, *pair, "wb") for pair in pairs])),
+            float(np.mean([stoi(*pair, RATE) for pair in pairs])),
+            float(np.sum(np.abs(errors) <= 1.01) / np.sum(np.isfinite(self.pitch))),
+        ]
 
 
 def main() -> None:
@@ -54,44 +86,45 @@ def main() -> None:
     parser.add_argument("--bin", type=Path, required=True, help="the folder of lockstep-vocoder")
     parser.add_argument("--run", type=Path, required=True, help="the --out folder of a run")
     parser.add_argument("--seeds", type=int, default=3, help="how many draws of the noise")
-    parser.add_argument("--recogniser", default="openai/whisper-tiny")
     options, passed_on = parser.parse_known_args()
 
-    names = (options.run / "held-out.txt").read_bytes().splitlines()
-    clips = [Path(os.fsdecode(name)) for name in names]
+    def vocoder(*words: str | Path) -> None:
+        command = [options.bin / "lockstep-vocoder", *words]
+        subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+
+    clips = held_out_clips(options.run)
     if not clips or not all(clip.is_file() for clip in clips):
         parser.error(f"{options.run} needs held-out recordings that are still in place")
-    logging.set_verbosity_error()
-    hear = Recogniser(options.recogniser)
-    spoken = [hear(clip) for clip in clips]
-    pitch = np.concatenate([semitones(clip) for clip in clips])
+    judge = Judge([load(clip) for clip in clips])
 
-    rates, distances, pitches = [], [], []
-    with tempfile.TemporaryDirectory() as scratch:
-        inputs, outputs = Path(scratch, "in"), Path(scratch, "out")
+    with tempfile.TemporaryDirectory() as folder:
+        inputs, mels, outputs, start = (Path(folder, name) for name in "abcd")
         inputs.mkdir()
         for n, clip in enumerate(clips):
             (inputs / f"{n}{clip.suffix}").symlink_to(clip)
-        for seed in range(options.seeds):
-            command = [options.bin / "lockstep-vocoder", "synthesize", "--checkpoint", options.run]
-            command += ["--input", inputs, "--out", outputs, "--seed", str(seed), *passed_on]
-            log = subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout
-            distances += [float(d) for d in re.findall(rb"^mel distance (\S+)", log, re.MULTILINE)]
-            results = [outputs / f"{n}.wav" for n in range(len(clips))]
-            errors = np.concatenate([semitones(result) for result in results]) - pitch
-            pitches.append(np.sum(np.abs(errors) <= 1.01) / np.sum(np.isfinite(pitch)))
-            heard = [hear(result) for result in results]
-            for said, got in zip(spoken, heard, strict=True):
-                if said != got:
-                    print(f"  said:  {said}\n  heard: {got}")
-            rates.append(jiwer.wer(spoken, heard))
-            print(f"seed {seed}: {rates[-1]:.1%} of words wrong")
-    words = sum(len(text.split()) for text in spoken)
-    print(
-        f"word error rate {statistics.mean(rates):.1%} over {len(clips)} clips of {words} words, "
-        f"pitch kept {statistics.mean(pitches):.0%}, "
-        f"mel distance {statistics.mean(distances):.1f} dB"
-    )
+        vocoder("mel", "--checkpoint", options.run, "--input", inputs, "--out", mels)
+        vocoder("train", "--config", options.run / "settings.json", "--steps", "0", "--out", start)
+        settings = json.loads((start / "settings.json").read_text())
+
+        def synthesize(run: Path, seed: int, more: list[str]) -> list[np.ndarray]:
+            files: list[str | Path] = ["--checkpoint", run, "--input", inputs, "--out", outputs]
+            vocoder("synthesize", *files, "--seed", str(seed), *more)
+            return [load(outputs / f"{n}.wav") for n in range(len(clips))]
+
+        # A run of no steps has neither a best checkpoint nor an average that differs.
+        shared = [word for word in passed_on if word not in ("--best", "--average")]
+        makers = {
+            "Griffin-Lim": lambda seed: [
+                griffin_lim(np.load(mels / f"{n}.npy"), settings, seed) for n in range(len(clips))
+            ],
+            "Before training": lambda seed: synthesize(start, seed, shared),
+            "After training": lambda seed: synthesize(options.run, seed, passed_on),
+        }
+        print(f"Means over {len(clips)} clips and {options.seeds} seeds:\n")
+        print("| | PESQ | STOI | Pitch kept |\n|---|---|---|---|")
+        for name, make in makers.items():
+            scores = np.mean([judge(make(seed)) for seed in range(options.seeds)], axis=0)
+            print(f"| {name} | {scores[0]:.2f} | {scores[1]:.2f} | {scores[2]:.0%} |", flush=True)
 
 
 if __name__ == "__main__":
