@@ -19,3 +19,7 @@ lockstep_add_module(checkpoint
   src/saving/collect.cpp src/saving/memory_room.cpp src/saving/relay.cpp
   src/saving/rescue_notes.cpp src/saving/rescuer.cpp src/saving/saver.cpp src/saving/staging.cpp)
 target_link_libraries(lockstep_checkpoint PUBLIC lockstep_state lockstep::ddp)
+
+if(PROJECT_IS_TOP_LEVEL)
+  configure_file(convert.py "${CMAKE_RUNTIME_OUTPUT_DIRECTORY}/lockstep-convert" COPYONLY)
+endif()

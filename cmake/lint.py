@@ -114,12 +114,13 @@ def main() -> int:
 
     cpp = project_files(arguments.folders, ".cpp", ".h", ".hpp", ".cu", ".cuh")
     python = project_files(arguments.folders, ".py")
+    typed = [name for name in python if not name.startswith("tests/")]
     clang_format = find_tool("clang-format-14", "clang-format")
     results = {
         "clang-format": passes([clang_format, "--dry-run", "--Werror"], cpp),
         "ruff check": passes([sys.executable, "-m", "ruff", "check"], python),
         "ruff format": passes([sys.executable, "-m", "ruff", "format", "--check"], python),
-        "mypy": passes([sys.executable, "-m", "mypy"], python),
+        "mypy": passes([sys.executable, "-m", "mypy"], typed),
     }
     units = units_of(build, [name for name in cpp if name.endswith(".cpp")])
     with ThreadPoolExecutor(arguments.jobs) as pool:

@@ -154,8 +154,8 @@ case "${1:-}" in
 esac
 
 need_packages g++ cmake ninja-build ccache mold pkg-config git libgtest-dev libgmock-dev \
-  libbenchmark-dev libcli11-dev nlohmann-json3-dev libsndfile1-dev libsoxr-dev libxxhash-dev \
-  libssl-dev libzstd-dev
+  libbenchmark-dev libcli11-dev nlohmann-json3-dev libsndfile1-dev libmpg123-dev libsoxr-dev \
+  libxxhash-dev libssl-dev libzstd-dev
 if [ "$1" = oldest ]; then
   configure_oldest
   exit

@@ -21,4 +21,5 @@ if(LOCKSTEP_CUDA)
   target_link_libraries(lockstep_reference_models PRIVATE lockstep::cuda)
 endif()
 
+add_subdirectory(library)
 add_subdirectory(program)

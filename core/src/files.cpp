@@ -44,26 +44,36 @@ void copy_access(const fs::path& model, const fs::path& path) {
 
 // Renaming would put a regular file in the place of a link, a device or a pipe.
 FileReplacement::FileReplacement(const fs::path& target)
-    : target_(fs::weakly_canonical(target)), draft_(temporary_in(target_.parent_path())) {
+    : target_(fs::weakly_canonical(fs::absolute(target))),
+      hidden_(temporary_in(target_.parent_path())) {
   if (fs::exists(target_) && !fs::is_regular_file(target_)) {
     throw FileFault("it is not a regular file");
   }
   // The target may be private.
-  const int descriptor = ::open(draft_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC,
-                                fs::exists(target_) ? 0600 : 0666);
-  if (descriptor < 0) throw_errno(errno);
-  ::close(descriptor);
+  const mode_t mode = fs::exists(target_) ? 0600 : 0666;
+  descriptor_ = ::open(target_.parent_path().c_str(), O_WRONLY | O_TMPFILE | O_CLOEXEC, mode);
+  draft_ = "/proc/self/fd/" + std::to_string(descriptor_);
+  if (descriptor_ >= 0) return;
+  draft_ = hidden_;
+  descriptor_ = ::open(hidden_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, mode);
+  if (descriptor_ < 0) throw_errno(errno);
 }
 
 FileReplacement::~FileReplacement() {
+  ::close(descriptor_);
   std::error_code ignored;
-  fs::remove(draft_, ignored);
+  fs::remove(hidden_, ignored);
 }
 
 void FileReplacement::commit() const {
   sync_path(draft_);
-  copy_access(target_, draft_);
-  fs::rename(draft_, target_);
+  // A link cannot replace a file.
+  if (draft_ != hidden_ &&
+      ::linkat(AT_FDCWD, draft_.c_str(), AT_FDCWD, hidden_.c_str(), AT_SYMLINK_FOLLOW) != 0) {
+    throw_errno(errno);
+  }
+  copy_access(target_, hidden_);
+  fs::rename(hidden_, target_);
   sync_path(target_.parent_path());
 }
 

@@ -57,15 +57,23 @@ void Plugin::Impl::before_reading(const CallSite& site) {
   replicas->await_abort_check();
 }
 
-StateDict Plugin::weights(const CallSite& site) {
-  Impl& self = impl();
-  const auto read = [&] {
-    self.before_reading(site);
-    StateDict state = self.run.training.weights(*self.replicas);
-    detail::check_world(self.world);
+StateDict Plugin::Impl::read_weights(const std::function<StateDict()>& read, const CallSite& site) {
+  const auto checked = [&] {
+    before_reading(site);
+    StateDict state = read();
+    detail::check_world(world);
     return state;
   };
-  return together(world(), read, self.shards_masters());
+  return together(world, checked, shards_masters());
+}
+
+StateDict Plugin::weights(const CallSite& site) {
+  Impl& self = impl();
+  return self.read_weights([&] { return self.run.training.weights(*self.replicas); }, site);
+}
+
+void Plugin::set_metadata(std::map<std::string, std::string> text) {
+  impl().run.metadata = std::move(text);
 }
 
 void Plugin::export_weights(const Path& file, const CallSite& site) {
@@ -75,13 +83,9 @@ void Plugin::export_weights(const Path& file, const CallSite& site) {
 void Plugin::export_weights(const Path& file, const ExportOptions& options, const CallSite& site) {
   Impl& self = impl();
   self.run.require_whole();
-  const auto read = [&] {
-    self.before_reading(site);
-    StateDict state = self.run.training.exported(*self.replicas, options);
-    detail::check_world(self.world);
-    return state;
-  };
-  const StateDict state = together(world(), read, self.shards_masters());
+  StateDict state =
+      self.read_weights([&] { return self.run.training.exported(*self.replicas, options); }, site);
+  state.values.insert(self.run.metadata.begin(), self.run.metadata.end());
   const auto write = [&] { write_safetensors(file, state); };
   if (self.shards_masters())
     return detail::throw_if(self.run.attempt("export_weights()", world().is_main(), write, site));

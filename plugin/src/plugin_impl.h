@@ -49,6 +49,8 @@ struct Plugin::Impl final : detail::Run::Front, detail::StepHooks {
   }
   /// For a call that reads the weights, which is collective only with sharded masters.
   void before_reading(const CallSite& site);
+  /// What `read` gives after that, unless a fault may have spoilt it.
+  StateDict read_weights(const std::function<StateDict()>& read, const CallSite& site);
   std::int64_t steps() const { return step.progress().steps; }
   /// Whether reading the masters takes all ranks.
   bool shards_masters() const { return engine.weights.shards_masters(); }

@@ -3,10 +3,6 @@
 #include <lockstep/core/error.h>
 
 #include <CLI/CLI.hpp>
-#include <charconv>
-#include <cmath>
-
-#include "text.h"
 
 namespace lockstep::vocoder {
 namespace {
@@ -27,6 +23,8 @@ std::vector<CommandInfo> commands() {
   const OptionInfo device{"device", "auto|cpu|cuda", "Where to run [auto]"};
   const OptionInfo best{"best", "", "Take the run's best checkpoint instead of its newest"};
   const OptionInfo average{"average", "", "Take the checkpoint's averaged weights"};
+  const OptionInfo overwrite{"overwrite", "",
+                             "Replace files that this command cannot tell for its own"};
   std::vector<CommandInfo> all{
       {"train",
        "Train a vocoder; under lockstep-run, on several ranks",
@@ -44,29 +42,37 @@ std::vector<CommandInfo> commands() {
         device}},
       {"verify", "Check a model against a file of reference values", {}},
       {"synthesize",
-       "Turn recordings or mel spectrograms into WAV files",
+       "Turn recordings or mel spectrograms into sound",
        {checkpoint,
         required("input", "PATH", "A recording, a mel as .npy, or a folder of them"),
-        required("out", "PATH", "The WAV file to write; for a folder, a folder"),
+        required("out", "PATH", "The WAV or FLAC file to write; for a folder, a folder"),
         {"temperature", "X", "Deviation of the noise [0.8; WaveGlow 0.6; with a prior, 1]"},
         {"seed", "N", "Seed of the noise [0]"},
+        {"denoise", "X", "How much of the model's hum to subtract; 0.01 to 0.1 is usual [0]"},
+        {"mel-layout", "bands-first|frames-first", "Of a mel with as many frames as bands"},
         {"chunk-frames", "N", "Frames synthesised at once, which bounds the memory [256]"},
         device,
         best,
-        average}},
+        average,
+        overwrite}},
+      {"mel",
+       "Write the mels that an acoustic model should learn, as .npy files",
+       {required("input", "PATH", "A recording, or a folder of them"),
+        required("out", "PATH", "The .npy file to write; for a folder, a folder"),
+        {"checkpoint", "PATH", "Take the settings below from this run, checkpoint or file"},
+        config,
+        overwrite}},
       {"export",
        "Write fp32 weights that the authors' PyTorch models load",
-       {checkpoint, required("out", "FILE", "The safetensors file to write"), best, average}}};
+       {checkpoint, required("out", "FILE", "The safetensors file to write"), best, average,
+        overwrite}}};
   std::ranges::copy(training_options(false), std::back_inserter(all[0].options));
   std::ranges::copy(training_options(true), std::back_inserter(all[1].options));
+  std::ranges::copy_if(
+      training_options(false), std::back_inserter(all[4].options), [](const OptionInfo& option) {
+        return option.group == "Audio" || option.name == "model" || option.name == "mels";
+      });
   return all;
-}
-
-std::optional<double> to_number(std::string_view text) {
-  text = trim(text);
-  double value = 0;
-  const auto [end, error] = std::from_chars(text.begin(), text.end(), value);
-  return error == std::errc{} && end == text.end() ? std::optional(value) : std::nullopt;
 }
 
 }  // namespace
@@ -97,7 +103,7 @@ std::optional<Arguments> parse_arguments(int argc, const char* const* argv) {
   try {
     app.parse(argc, argv);
     if (app.get_subcommands().empty()) {
-      throw CLI::RequiredError("A command (train, compare, verify, synthesize or export)");
+      throw CLI::RequiredError("A command (train, compare, verify, synthesize, mel or export)");
     }
   } catch (const CLI::Success& request) {
     app.exit(request);
@@ -116,34 +122,6 @@ std::optional<Arguments> parse_arguments(int argc, const char* const* argv) {
     arguments.options[option->get_single_name()] = value;
   }
   return arguments;
-}
-
-int64_t parse_integer(const std::string& name, const std::string& text, int64_t low, int64_t high) {
-  // Through a double, so that 2e5 is accepted. Every range is exact in one.
-  const auto value = to_number(text);
-  if (!value || *value != std::floor(*value) || *value < static_cast<double>(low) ||
-      *value > static_cast<double>(high)) {
-    throw UsageError("--" + name + " is '" + text + "'; give a whole number from " +
-                     std::to_string(low) + " to " + std::to_string(high));
-  }
-  return static_cast<int64_t>(*value);
-}
-
-bool parse_flag(const std::string& name, const std::string& text) {
-  const std::string word = lowercase(trim(text));
-  if (word != "true" && word != "false") {
-    throw UsageError("--" + name + " is '" + text + "'; give true or false");
-  }
-  return word == "true";
-}
-
-double parse_real(const std::string& name, const std::string& text, double low, double high) {
-  const auto value = to_number(text);
-  if (!value || std::isnan(*value) || *value < low || *value > high) {
-    throw UsageError("--" + name + " is '" + text + "'; give a number from " + significant(low, 8) +
-                     " to " + significant(high, 8));
-  }
-  return *value;
 }
 
 }  // namespace lockstep::vocoder

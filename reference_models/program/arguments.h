@@ -1,15 +1,10 @@
 #pragma once
 
-#include <cstdint>
-#include <map>
 #include <optional>
-#include <string>
-#include <vector>
+
+#include "values.h"
 
 namespace lockstep::vocoder {
-
-/// Options by name, without the dashes, as the user wrote them.
-using OptionValues = std::map<std::string, std::string>;
 
 struct OptionInfo {
   std::string name;
@@ -33,10 +28,5 @@ struct Arguments {
 
 /// Returns nothing after printing the help. Throws UsageError.
 std::optional<Arguments> parse_arguments(int argc, const char* const* argv);
-
-/// These throw UsageError, naming the option and its range.
-int64_t parse_integer(const std::string& name, const std::string& text, int64_t low, int64_t high);
-bool parse_flag(const std::string& name, const std::string& text);
-double parse_real(const std::string& name, const std::string& text, double low, double high);
 
 }  // namespace lockstep::vocoder

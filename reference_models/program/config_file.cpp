@@ -10,39 +10,43 @@
 namespace lockstep::vocoder {
 
 OptionValues parse_config(const std::string& text, const std::string& source) {
-  const auto option_name = [](const std::string& key) {
-    std::string name = lowercase(trim(key));
-    std::ranges::replace(name, '_', '-');
-    return name.starts_with("--") ? name.substr(2) : name;
-  };
+  using Event = nlohmann::ordered_json::parse_event_t;
+  const std::string form = R"(write one JSON object, such as {"preset": "small", "lr": 1e-3})";
+  const auto known = training_options(false);
   std::set<std::string> seen;
-  const auto refuse_repeats = [&](int depth, nlohmann::ordered_json::parse_event_t event,
-                                  nlohmann::ordered_json& key) {
-    if (depth == 1 && event == nlohmann::ordered_json::parse_event_t::key &&
-        !seen.insert(option_name(key.get<std::string>())).second) {
-      throw UsageError(source + " sets " + key.dump() + " twice; keep one");
+  std::string last_key;
+  const auto not_plain = [&](const std::string& key) {
+    return UsageError(c10::str(source, ": '", key, "' needs a number, a string, true or false"));
+  };
+  // While parsing, since deep or wide JSON would take a large stack or a long time to build.
+  const auto refuse_early = [&](int depth, Event event, nlohmann::ordered_json& parsed) {
+    if (event == Event::array_start && depth == 0)
+      throw UsageError(source + " has no settings; " + form);
+    if ((event == Event::object_start && depth > 0) || (event == Event::array_start && depth > 1))
+      throw not_plain(last_key);
+    if (event != Event::key) return true;
+    last_key = parsed.get<std::string>();
+    if (std::ranges::count(known, option_name(last_key), &OptionInfo::name) == 0) {
+      throw UsageError(c10::str(source, " has the unknown setting '", last_key,
+                                "'; lockstep-vocoder train --help lists them"));
     }
+    if (!seen.insert(option_name(last_key)).second)
+      throw UsageError(source + " sets " + parsed.dump() + " twice; keep one");
     return true;
   };
-  const std::string form = R"(write one JSON object, such as {"preset": "small", "lr": 1e-3})";
   nlohmann::ordered_json config;
   try {
-    config = nlohmann::ordered_json::parse(text, refuse_repeats, true, /*ignore_comments=*/true);
+    config = nlohmann::ordered_json::parse(text, refuse_early, true, /*ignore_comments=*/true);
   } catch (const nlohmann::ordered_json::exception& error) {
     const std::string what = error.what();
     throw UsageError(source + ": " + what.substr(what.find("] ") + 2) + "; " + form);
   }
   if (!config.is_object()) throw UsageError(source + " has no settings; " + form);
 
-  const auto known = training_options(false);
   OptionValues values;
   for (const auto& [key, value] : config.items()) {
     const std::string name = option_name(key);
     const auto option = std::ranges::find(known, name, &OptionInfo::name);
-    if (option == known.end()) {
-      throw UsageError(c10::str(source, " has the unknown setting '", key,
-                                "'; lockstep-vocoder train --help lists them"));
-    }
     // JSON has no string for a path that is not UTF-8, so to_config() lists its bytes.
     if (option->value == "PATH" && value.is_array() && !value.empty() &&
         std::ranges::all_of(value, [](const auto& byte) {
@@ -52,9 +56,7 @@ OptionValues parse_config(const std::string& text, const std::string& source) {
       values[name].assign(bytes.begin(), bytes.end());
       continue;
     }
-    if (value.is_null() || value.is_structured()) {
-      throw UsageError(c10::str(source, ": '", key, "' needs a number, a string, true or false"));
-    }
+    if (value.is_null() || value.is_structured()) throw not_plain(key);
     values[name] = value.is_string() ? value.get<std::string>() : value.dump();
   }
   return values;
@@ -62,7 +64,7 @@ OptionValues parse_config(const std::string& text, const std::string& source) {
 
 OptionValues read_config(const fs::path& file) {
   OptionValues values = parse_config(read_text(file, "config file", 1 << 20), file);
-  for (const char* name : {"data", "init-from"}) {
+  for (const char* name : {"data", "mel-data", "init-from"}) {
     if (const auto path = values.find(name); path != values.end() && !path->second.empty()) {
       path->second = file.parent_path() / path->second;
     }

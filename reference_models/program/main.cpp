@@ -3,9 +3,8 @@
 
 #include <csignal>
 
-#include "config_file.h"
-#include "saved_model.h"
-#include "synthesis_jobs.h"
+#include "common_options.h"
+#include "file_commands.h"
 #include "training/batches.h"
 #include "training/compare.h"
 #include "training/train.h"
@@ -17,7 +16,8 @@ namespace {
 enum ExitStatus : uint8_t { kSuccess = 0, kFailure = 1, kBadInput = 2 };
 
 int complain(Console& console, const std::string& message, ExitStatus status) {
-  console.warn("lockstep-vocoder: " + message);
+  const std::string text = "lockstep-vocoder: " + message;
+  status == kBadInput ? console.warn(text) : console.warn_lines(text);
   return status;
 }
 
@@ -33,54 +33,6 @@ std::string with_remedies(const std::string& failure) {
          failure;
 }
 
-/// Nothing for "auto".
-std::optional<c10::DeviceType> take_device(Arguments& arguments) {
-  const std::string name = lowercase(arguments.take("device").value_or("auto"));
-  if (name == "auto") return std::nullopt;
-  if (name == "cpu") return c10::kCPU;
-  if (name != "cuda") throw UsageError("--device is '" + name + "'; choose auto, cpu or cuda");
-  if (!torch::cuda::is_available())
-    throw UsageError("--device is cuda, but there is no usable GPU");
-  return c10::kCUDA;
-}
-
-c10::DeviceType or_best(std::optional<c10::DeviceType> device) {
-  return device.value_or(torch::cuda::is_available() ? c10::kCUDA : c10::kCPU);
-}
-
-bool take_flag(Arguments& arguments, const std::string& name) {
-  const auto value = arguments.take(name);
-  return value && parse_flag(name, *value);
-}
-
-/// The options that are left, over those in the config file.
-OptionValues take_settings(Arguments& arguments) {
-  const auto config = arguments.take("config");
-  OptionValues values = arguments.options;
-  if (config) values.merge(read_config(*config));
-  return values;
-}
-
-ModelChoice take_model(Arguments& arguments) {
-  return {*arguments.take("checkpoint"), take_flag(arguments, "best"),
-          take_flag(arguments, "average")};
-}
-
-/// Refuses an output that is no file or would replace an input, before the work is done.
-fs::path take_output(Arguments& arguments, const std::vector<fs::path>& inputs) {
-  const fs::path out = *arguments.take("out");
-  std::error_code error;
-  if (fs::exists(out, error) && !fs::is_regular_file(out, error)) {
-    throw UsageError("--out " + out.string() + " is not a regular file; give a file's name");
-  }
-  for (const fs::path& input : inputs) {
-    if (fs::equivalent(out, input, error)) {
-      throw UsageError("--out would replace the input " + input.string() + "; give another name");
-    }
-  }
-  return out;
-}
-
 /// NCCL allows several ranks on one GPU only if it takes them for different hosts. They then talk
 /// through sockets, and not over NVLink.
 void share_gpus(WorldOptions& options, int gpus, Console& console) {
@@ -94,7 +46,7 @@ void share_gpus(WorldOptions& options, int gpus, Console& console) {
 World connect(std::optional<c10::DeviceType> device, bool may_share, Console& console) {
   WorldOptions options = WorldOptions::from_env();
   if (device == c10::kCPU) options.device = c10::kCPU;
-  options.log = [&console](const std::string& line) { console.warn(line); };
+  options.log = [&console](const std::string& line) { console.warn_lines(line); };
   const bool chosen = options.device && (options.device->is_cpu() || options.device->has_index());
   const int gpus = chosen ? 0 : static_cast<int>(torch::cuda::device_count());
   if (gpus == 0 || options.size <= gpus || options.address != "127.0.0.1") return World(options);
@@ -163,13 +115,12 @@ int compare_command(Arguments& arguments, std::vector<std::string> words, Consol
                               "; compare starts its own ranks, so run it without one"));
   }
   return in_world(connect(device, /*may_share=*/true, console), console, [&](const World& world) {
-    const auto corpus =
-        open_corpus(world, settings, [&](const std::string& line) { console.warn(line); });
+    const auto corpus = open_corpus(world, settings, console.warnings());
     if (world.is_main()) console.say(corpus->summary());
-    const Comparison comparison =
-        compare(world, settings, *corpus, [&](const std::string& line) { console.say(line); });
+    const Comparison comparison = compare(
+        world, settings, *corpus, [&](const std::string& line) { console.say_lines(line); });
     if (!world.is_main()) return kSuccess;
-    console.say("\n" + comparison_text(comparison));
+    console.say_lines("\n" + comparison_text(comparison));
     if (out) {
       const fs::path report = fs::path(*out) / "comparison.html";
       write_comparison_report(comparison, report);
@@ -182,51 +133,8 @@ int compare_command(Arguments& arguments, std::vector<std::string> words, Consol
 int verify_command(Arguments& arguments, Console& console) {
   const auto checks = verify(*arguments.take("file"));
   const bool passed = all_passed(checks);
-  console.say(check_table(checks) + (passed ? "\nPASSED" : "\nFAILED"));
+  console.say_lines(check_table(checks) + (passed ? "\nPASSED" : "\nFAILED"));
   return passed ? kSuccess : kFailure;
-}
-
-int synthesize_command(Arguments& arguments, Console& console) {
-  const ModelChoice choice = take_model(arguments);
-  const fs::path input = *arguments.take("input");
-  const auto device = or_best(take_device(arguments));
-  SynthesisOptions options;
-  if (const auto seed = arguments.take("seed"))
-    options.seed = parse_integer("seed", *seed, 0, kMaxSeed);
-  if (const auto frames = arguments.take("chunk-frames")) {
-    options.chunk_frames = parse_integer("chunk-frames", *frames, 1, 1 << 20);
-  }
-  const SavedModel saved = load_model(choice, console);
-  const auto& shape = saved.model->config();
-  const auto temperature = arguments.take("temperature");
-  options.temperature =
-      temperature ? parse_real("temperature", *temperature, 0, 10) : default_temperature(shape);
-  std::error_code error;
-  const auto jobs =
-      fs::is_directory(input, error)
-          ? folder_jobs(input, *arguments.take("out"), console)
-          : std::vector<SynthesisJob>{{input, take_output(arguments, {input, saved.source})}};
-  saved.model->to(c10::Device(device));
-  console.say(to_string(shape.architecture) + " from " + saved.source.string());
-  run_jobs(saved, jobs, options, console);
-  return kSuccess;
-}
-
-int export_command(Arguments& arguments, Console& console) {
-  const SavedModel saved = load_model(take_model(arguments), console);
-  const auto& shape = saved.model->config();
-  const fs::path out = take_output(arguments, {saved.source, saved.source / "model.safetensors"});
-  prepare_folder(fs::absolute(out).parent_path());
-  export_model(saved, out);
-  console.say(c10::str("wrote ", out.string(), ": ", to_string(shape.architecture), " from ",
-                       saved.source.string()));
-  if (shape.prior != reference_models::Prior::standard || shape.pre_emphasis != 0 ||
-      shape.upsampling == reference_models::Upsampling::fixed) {
-    console.warn(
-        "the authors' code cannot run these weights: it has no --prior, --pre-emphasis or fixed "
-        "upsampler");
-  }
-  return kSuccess;
 }
 
 int run_command(int argc, const char* const* argv, Console& console) {
@@ -236,8 +144,11 @@ int run_command(int argc, const char* const* argv, Console& console) {
   if (command == "train") return train_command(*arguments, {argv, argv + argc}, console);
   if (command == "compare") return compare_command(*arguments, {argv, argv + argc}, console);
   if (command == "verify") return verify_command(*arguments, console);
-  if (command == "synthesize") return synthesize_command(*arguments, console);
-  return export_command(*arguments, console);
+  const auto on_files = command == "synthesize" ? synthesize_command
+                        : command == "mel"      ? mel_command
+                                                : export_command;
+  on_files(*arguments, console);
+  return kSuccess;
 }
 
 }  // namespace

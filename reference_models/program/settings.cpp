@@ -6,7 +6,8 @@
 #include <nlohmann/json.hpp>
 #include <variant>
 
-#include "synthesis.h"
+#include "notes.h"
+#include "sampling.h"
 
 namespace lockstep::vocoder {
 namespace {
@@ -66,11 +67,7 @@ struct ChoiceField {
   std::vector<std::string> choices;
 
   void parse(const std::string& name, const std::string& text) const {
-    const auto choice = std::ranges::find(choices, lowercase(trim(text)), lowercase);
-    if (choice == choices.end()) {
-      throw UsageError("--" + name + " is '" + text + "'; choose " + c10::Join(", ", choices));
-    }
-    *value = *choice;
+    *value = choices[parse_choice(name, text, choices)];
   }
   std::string placeholder() const { return c10::Join("|", choices); }
 };
@@ -82,9 +79,7 @@ struct EnumField {
   std::vector<std::string> choices;
 
   void parse(const std::string& name, const std::string& text) const {
-    std::string choice;
-    ChoiceField{&choice, choices}.parse(name, text);
-    *value = static_cast<Enum>(std::ranges::find(choices, choice) - choices.begin());
+    *value = static_cast<Enum>(parse_choice(name, text, choices));
   }
   std::string placeholder() const { return c10::Join("|", choices); }
 };
@@ -109,9 +104,8 @@ enum SettingTrait : uint8_t {
   kWaveGlow = 16,
   /// Ranks may differ in it.
   kOwn = 32,
-  /// A part of the model that the shapes of its weights show, and one that they do not.
+  /// A part of the model.
   kShape = 64,
-  kUnseen = 128,
 };
 
 struct Setting {
@@ -145,6 +139,10 @@ std::vector<Setting> setting_table(Settings& s) {
   return {
       {"Data", "data", PathField{&s.data},
        "A folder, an LJSpeech tree or a file list [a generated corpus]", kFree | kOwn},
+      {"Data", "pairs", FlagField{&s.pairs},
+       "Train on the mel in NAME.npy, where NAME.wav has one [true]"},
+      {"Data", "mel-data", PathField{&s.mel_data},
+       "The folder of those mels, which all clips must then have [beside the clips]", kFree | kOwn},
       {"Data", "held-out", IntegerField{&s.held_out, -1, 100'000},
        "Clips kept for validation; -1 is one in 16, at most 64"},
       {"Data", "frames", IntegerField{&s.frames, 1, 8192},
@@ -153,13 +151,13 @@ std::vector<Setting> setting_table(Settings& s) {
        "Loader threads on each rank", kFree | kTrainOnly | kOwn},
 
       {"Audio", "sample-rate", size(audio.sample_rate),
-       "The model's rate in Hz; other recordings are resampled", kUnseen},
-      {"Audio", "fft-size", size(audio.fft_size), "Points of the FFT", kUnseen},
-      {"Audio", "window", size(audio.window), "Samples in its window; 0 for as many", kUnseen},
-      {"Audio", "hop", size(audio.hop), "Samples from one frame to the next", kUnseen},
+       "The model's rate in Hz; other recordings are resampled", kShape},
+      {"Audio", "fft-size", size(audio.fft_size), "Points of the FFT", kShape},
+      {"Audio", "window", size(audio.window), "Samples in its window; 0 for as many", kShape},
+      {"Audio", "hop", size(audio.hop), "Samples from one frame to the next", kShape},
       {"Audio", "fmin", RealField{&audio.fmin, 0, 1e6},
-       "Lower edge of the mel bands in Hz", kUnseen | kPreset},
-      {"Audio", "fmax", RealField{&audio.fmax, 0, 1e6}, "Their upper edge", kUnseen | kPreset},
+       "Lower edge of the mel bands in Hz", kShape | kPreset},
+      {"Audio", "fmax", RealField{&audio.fmax, 0, 1e6}, "Their upper edge", kShape | kPreset},
 
       {"Model", "model", ChoiceField{&s.model, {"flowavenet", "waveglow"}}, "The vocoder", kShape},
       {"Model", "preset", ChoiceField{&s.preset, {"tiny", "small", "paper"}}, "Its size"},
@@ -178,13 +176,15 @@ std::vector<Setting> setting_table(Settings& s) {
       {"Model", "early-size", size(s.shape.early_size),
        "WaveGlow: channels in an early output", kShape | kWaveGlow},
       {"Model", "kernel", size(s.shape.kernel), "WaveGlow: taps of a layer", kShape | kWaveGlow},
+      {"Model", "alternate-halves", FlagField{&s.shape.alternate_halves},
+       "WaveGlow: as in its authors' glow_old.py", kShape | kWaveGlow},
       {"Model", "upsampler",
        EnumField<Upsampling>{&s.shape.upsampling, {"random", "repeat", "fixed"}},
        "How it starts; WaveGlow's may be a fixed interpolation", kShape},
-      {"Model", "prior", EnumField<Prior>{&s.shape.prior, {"standard", "energy", "spectrum"}},
-       "What the noise takes from the mel before any training", kUnseen},
+      {"Model", "prior", EnumField<Prior>{&s.shape.prior, prior_names()},
+       "What the noise takes from the mel before any training", kShape},
       {"Model", "pre-emphasis", RealField{&s.shape.pre_emphasis, 0, 0.99},
-       "Model each sample less this much of the one before", kUnseen},
+       "Model each sample less this much of the one before", kShape},
       {"Model", "init-from", PathField{&s.init_from},
        "Start from the weights of a run, a checkpoint or a safetensors file",
        kFree | kTrainOnly | kOwn},
@@ -273,18 +273,6 @@ std::string option_text(const SettingsJson& value) {
   return value.is_string() ? value.get<std::string>() : value.dump();
 }
 
-OptionValues options_with(int traits, const ModelConfig& shape) {
-  Settings settings{.model = to_string(shape.architecture), .shape = shape};
-  settings.shape.audio = shape.resolved_audio();
-  OptionValues values;
-  for (const Setting& setting : setting_table(settings)) {
-    if ((setting.traits & traits) != 0 && setting.applies_to(shape.architecture)) {
-      values[setting.name] = option_text(setting.value());
-    }
-  }
-  return values;
-}
-
 }  // namespace
 
 std::vector<OptionInfo> training_options(bool for_compare) {
@@ -346,6 +334,8 @@ OptionValues with_tuned_defaults(OptionValues given, c10::DeviceType device) {
 
 Settings resume_settings(const OptionValues& stored, const OptionValues& given) {
   Settings settings = resolve_settings(stored);
+  // A run whose settings do not have this has computed all of its mels.
+  if (!stored.contains("pairs")) settings.pairs = false;
   for (const Setting& setting : setting_table(settings)) {
     const auto before = setting.value();
     setting.parse(given);
@@ -370,19 +360,15 @@ std::vector<std::string> shared_options(Settings settings) {
 }
 
 OptionValues model_options(const ModelConfig& shape) {
-  return options_with(kShape | kUnseen, shape);
-}
-
-OptionValues unseen_options(const ModelConfig& shape) {
-  return options_with(kUnseen, shape);
-}
-
-ModelConfig with_unseen_options(const ModelConfig& shape, const OptionValues& stored) {
-  Settings settings{.shape = shape};
+  Settings settings{.model = to_string(shape.architecture), .shape = shape};
+  settings.shape.audio = shape.resolved_audio();
+  OptionValues values;
   for (const Setting& setting : setting_table(settings)) {
-    if ((setting.traits & kUnseen) != 0) setting.parse(stored);
+    if ((setting.traits & kShape) != 0 && setting.applies_to(shape.architecture)) {
+      values[setting.name] = option_text(setting.value());
+    }
   }
-  return settings.shape;
+  return values;
 }
 
 std::string to_config(const Settings& settings) {

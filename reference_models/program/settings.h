@@ -14,6 +14,8 @@ inline constexpr int64_t kCompareSteps = 30;
 /// Everything that defines a run. Each field is an option; `training_options()` describes them.
 struct Settings {
   std::string data{};
+  bool pairs = true;
+  std::string mel_data{};
   int64_t held_out = -1;
   int64_t frames = 8;
   int64_t workers = 1;
@@ -67,14 +69,8 @@ Settings resume_settings(const OptionValues& stored, const OptionValues& given);
 /// Those that all ranks must share, each as "--seed 3".
 std::vector<std::string> shared_options(Settings settings);
 
-/// The options that describe `shape` whole. Those that weights do not show, such as the sample
-/// rate, are `unseen_options`, and are stored beside them.
+/// The options that describe `shape` whole.
 OptionValues model_options(const reference_models::ModelConfig& shape);
-OptionValues unseen_options(const reference_models::ModelConfig& shape);
-
-/// `shape` with those of the latter that `stored` has. Throws UsageError.
-reference_models::ModelConfig with_unseen_options(const reference_models::ModelConfig& shape,
-                                                  const OptionValues& stored);
 
 /// A config file with every setting.
 std::string to_config(const Settings& settings);

@@ -8,6 +8,8 @@
 namespace lockstep::reference_models {
 namespace {
 
+constexpr int64_t kMaxParameters = 2'000'000'000;
+
 void require_within(const char* name, int64_t value, int64_t low, int64_t high) {
   if (value < low || value > high) {
     throw UsageError(c10::str("model: ", name, " is ", value, "; give ", low, " to ", high));
@@ -93,8 +95,29 @@ void ModelConfig::check() const {
   if (pre_emphasis != 0 && prior == Prior::spectrum) {
     throw UsageError("model: the spectrum prior does the work of pre-emphasis; set that to 0");
   }
-  if (architecture == Architecture::WaveGlow) return check_waveglow(*this);
-  check_flowavenet(*this);
+  architecture == Architecture::WaveGlow ? check_waveglow(*this) : check_flowavenet(*this);
+  if (parameters() > kMaxParameters) {
+    throw UsageError(c10::str("model: it would have ", parameters() / 1'000'000,
+                              " million parameters, and the limit is ", kMaxParameters / 1'000'000,
+                              " million; give a lower width, or fewer flows, layers or blocks"));
+  }
+}
+
+int64_t ModelConfig::parameters() const {
+  if (architecture == Architecture::WaveGlow) {
+    const bool fixed = upsampling == Upsampling::fixed;
+    const int64_t layer = 2 * width * ((kernel + 1) * width + mels * (fixed ? 1 : group));
+    return flows * (layers * layer - width * width) + (fixed ? 0 : mels * mels * 4 * audio.hop);
+  }
+  const auto wavenet = [&](int64_t depth, int64_t condition) {
+    return width * (depth * (8 * width + 2 * condition) + width);
+  };
+  int64_t count = 0;
+  for (int64_t block = 1; block <= blocks; ++block) {
+    count += flows * wavenet(layers, mels << (block - 1));
+    if (block % split_every == 0 && block < blocks) count += wavenet(2, mels << block);
+  }
+  return count;
 }
 
 AudioConfig ModelConfig::resolved_audio() const {

@@ -39,6 +39,11 @@ struct GlowFlow {
   int64_t early;
   detail::GatedNetwork coupling;
   at::Tensor mixing;
+  bool keeps_first;
+
+  detail::CouplingForm form(bool inverse) const {
+    return {.inverse = inverse, .keeps_first = keeps_first};
+  }
 };
 
 at::Tensor random_rotation(int64_t size) {
@@ -113,7 +118,8 @@ WaveGlow::WaveGlow(const ModelConfig& config)
     layers_->flows.push_back(
         {.early = early,
          .coupling = make_coupling(root / "WN" / k, channels / 2, config),
-         .mixing = (root / "convinv" / k / "conv").parameter("weight", random_rotation(channels))});
+         .mixing = (root / "convinv" / k / "conv").parameter("weight", random_rotation(channels)),
+         .keeps_first = !config.alternate_halves || k % 2 == 0});
   }
 }
 
@@ -140,8 +146,8 @@ WaveGlow::Encoding WaveGlow::encode(const at::Tensor& audio, const at::Tensor& m
       x = parts[1];
     }
     const auto mixing = flow.mixing.squeeze(2).to(precision.likelihood);
-    const auto coupled = detail::couple_for_loss(recomputes, {{&flow.coupling}},
-                                                 mix_channels(mixing, x), condition, {});
+    const auto coupled = detail::couple_for_loss(
+        recomputes, {{&flow.coupling}}, mix_channels(mixing, x), condition, flow.form(false));
     x = coupled.signal;
     condition = coupled.condition;
     coupling_logdets.push_back(coupled.logdet);
@@ -170,7 +176,7 @@ at::Tensor WaveGlow::synthesize(const at::Tensor& mel, const at::Tensor& noise) 
   auto x = z.slice(0, unused);
   for (auto flow = layers_->flows.rbegin(); flow != layers_->flows.rend(); ++flow) {
     x = mix_channels(at::linalg_inv(flow->mixing.squeeze(2).to(precision.likelihood)),
-                     detail::couple(flow->coupling, x, condition, {.inverse = true}).signal);
+                     detail::couple(flow->coupling, x, condition, flow->form(true)).signal);
     if (flow->early > 0) {
       unused -= flow->early;
       x = at::cat({z.narrow(0, unused, flow->early), x});

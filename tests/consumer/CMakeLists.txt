@@ -23,6 +23,11 @@ endif()
 add_executable(train train.cpp)
 target_link_libraries(train PRIVATE lockstep::plugin)
 
+if(TARGET lockstep::vocoder)
+  add_executable(speak speak.cpp)
+  target_link_libraries(speak PRIVATE lockstep::vocoder)
+endif()
+
 # The rest is for the tests.
 describe_flags(after)
 if(NOT before STREQUAL after)

@@ -32,13 +32,16 @@ build_and_train() {
 
 use_prefix() {
   # Nothing may lead back to the checkout, except to a LibTorch that the user keeps in it.
-  { cat prefix/lib*/cmake/Lockstep/*; readelf -d prefix/bin/* prefix/lib*/*.so; } >paths
+  { cat prefix/lib*/cmake/Lockstep/*; readelf -d prefix/bin/lockstep-[rv]* prefix/lib*/*.so; } >paths
   if sed "s|$TORCH||g" paths | grep -F -e "$SOURCE/" -e "$BUILD/"; then
     fail "the installation names the checkout"
   fi
-  if [[ -e $BUILD/bin/lockstep-vocoder ]]; then prefix/bin/lockstep-vocoder --help >/dev/null; fi
+  [[ -x prefix/bin/lockstep-convert ]] || fail "lockstep-convert is missing"
   configure "-DCMAKE_PREFIX_PATH=$work/prefix"
   build_and_train
+  [[ -e $BUILD/bin/lockstep-vocoder ]] || return 0
+  prefix/bin/lockstep-vocoder export --checkpoint "$SOURCE/tests/reference_models/version-1" --out voice
+  out/speak voice | grep -x "spoke 22272 samples"
 }
 
 # refuses MINOR MESSAGE ARGUMENTS...: configuring with LibTorch 2.MINOR fails with that message.

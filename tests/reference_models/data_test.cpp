@@ -3,14 +3,12 @@
 #include "data/corpus.h"
 #include "data/generated_speech.h"
 #include "fixtures.h"
+#include "output/sound_writer.h"
 
 namespace lockstep::vocoder {
 namespace {
 
 using reference_models::MelFeatures;
-
-// Spelled as numbers, since libsndfile before 1.1 lacks the names.
-constexpr int kMp3Format = 0x230000 | 0x0082;
 
 using AudioFiles = InFolder;
 
@@ -52,9 +50,9 @@ TEST_F(AudioFiles, TheSameSoundGivesTheSameFeatures) {
 
 TEST_F(AudioFiles, WritingClipsAndLeavesNothingUnlessFinished) {
   const std::vector<float> samples{0.5F, 3, -3};
-  WavWriter(folder / "dropped.wav", 22050).write(samples);
+  SoundWriter(folder / "dropped.wav", 22050).write(samples);
   EXPECT_TRUE(fs::is_empty(folder));
-  WavWriter writer(folder / "out.wav", 22050);
+  SoundWriter writer(folder / "out.wav", 22050);
   writer.write(samples);
   writer.finish();
   EXPECT_TRUE(read_sound(folder / "out.wav").allclose(at::tensor({0.5F, 1.F, -1.F}), 1e-4));

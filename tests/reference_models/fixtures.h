@@ -23,6 +23,9 @@ using ::testing::ElementsAre;
 using ::testing::HasSubstr;
 using ::testing::Not;
 
+// Spelled as numbers, since libsndfile before 1.1 lacks the names.
+inline constexpr int kMp3Format = 0x230000 | 0x0082;
+
 /// Gives each test an empty folder.
 class InFolder : public ::testing::Test {
  protected:

@@ -20,14 +20,7 @@ class OwnVoice : public Program {
   }
 
   SavedModel load(const fs::path& path) const {
-    Console console;
-    return load_model({folder / path}, console);
-  }
-
-  void expect_refused(const std::string& arguments, const std::string& cause, int ranks = 1) const {
-    const Outcome outcome = run(arguments, ranks);
-    EXPECT_EQ(outcome.status, 2) << outcome;
-    EXPECT_THAT(outcome.errors, HasSubstr(cause));
+    return load_model({folder / path}, [](const std::string&) {});
   }
 
   const std::string tune = "train --device cpu --data voice --frames 2 --validation-frames 16 ";
@@ -43,8 +36,10 @@ TEST_F(OwnVoice, ARunStartsFromExactlyTheWeightsAndFeaturesItIsGiven) {
     succeed("export --checkpoint base --out base.safetensors");
     const SavedModel base = load("base");
     EXPECT_EQ(base.model->config().audio.sample_rate, 16000);
+    fs::copy_file(folder / "base/checkpoints/step-00000003/model.safetensors", folder / "alone",
+                  fs::copy_options::overwrite_existing);
     for (const char* source :
-         {"base", "base/checkpoints/step-00000003",
+         {"base", "alone", "base/checkpoints/step-00000003",
           "base/checkpoints/step-00000003/model.safetensors", "base.safetensors"}) {
       EXPECT_EQ(load(source).model->config(), base.model->config()) << source;
       EXPECT_EQ(load(source).statistics->mean, base.statistics->mean) << source;
@@ -119,7 +114,7 @@ TEST_F(OwnVoice, WeightsWithoutTheirNotesAreNotTakenInSilence) {
     write_safetensors(folder / "w", {.tensors = read_safetensors(folder / "w").tensors});
     return "export --checkpoint w --out x";
   };
-  EXPECT_THAT(succeed(stripped(test_models()[1])).out,
+  EXPECT_THAT(succeed(stripped(test_models()[1])).errors,
               ::testing::ContainsRegex("assuming.* --sample-rate 22050"));
   expect_refused(stripped(variant_models()[4]), "has lost the metadata");
   expect_refused(stripped(variant_models()[0]), "for a hop of 256");
@@ -159,27 +154,6 @@ TEST_F(OwnVoice, AFolderGoesOnPastBadFilesAndReplacesNoInput) {
   expect_refused(synthesize + "--input in --out .", "would replace an input");
   expect_refused(synthesize + "--input in --out clips/0.wav", "cannot write in");
   expect_refused(synthesize + "--input run/checkpoints --out new", "no recording");
-}
-
-TEST_F(OwnVoice, TheConversionThatAPyTorchFileGetsWorks) {
-  if (!std::getenv("LOCKSTEP_PYTHON")) GTEST_SKIP() << "LOCKSTEP_PYTHON is not set";
-  const auto model = lively_model(test_models()[0]);
-  export_model({model, {}, {}}, folder / "ours.safetensors");
-  put("save.py", R"(import torch, safetensors.torch
-weights = safetensors.torch.load_file("ours.safetensors")
-torch.save({"state_dict": weights, "global_step": 7}, "FILE")
-torch.save(weights, "old.pt", _use_new_zipfile_serialization=False))");
-  ASSERT_EQ(Process(folder, "\"$LOCKSTEP_PYTHON\" save.py").wait().status, 0);
-  expect_refused(tune + "--init-from old.pt --out run", "old.pt was written by torch.save");
-
-  const std::string message = run("export --checkpoint FILE --out x").errors;
-  const size_t begin = message.find("\npython ") + 7;
-  put("convert.sh",
-      "\"$LOCKSTEP_PYTHON\"" + message.substr(begin, message.find("\nEND\n") + 5 - begin));
-  const Outcome converted = Process(folder, "sh convert.sh").wait();
-  ASSERT_EQ(converted.status, 0) << converted;
-  EXPECT_TRUE(
-      load("weights.safetensors").model->parameters().back().equal(model->parameters().back()));
 }
 
 TEST_F(OwnVoice, TheRecipeResynthesisesRealSpeechCloselyFromTheStart) {

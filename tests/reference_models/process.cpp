@@ -98,6 +98,13 @@ Outcome Program::succeed(const std::string& arguments, int ranks) const {
   return outcome;
 }
 
+void Program::expect_refused(const std::string& arguments, const std::string& cause,
+                             int ranks) const {
+  const Outcome outcome = run(arguments, ranks);
+  EXPECT_EQ(outcome.status, 2) << arguments << '\n' << outcome;
+  EXPECT_THAT(outcome.errors, HasSubstr(cause)) << arguments;
+}
+
 std::vector<double> Program::column(const fs::path& log, const std::string& name) const {
   std::vector<double> values;
   std::ifstream file(folder / log);

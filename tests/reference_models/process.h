@@ -47,6 +47,9 @@ class Program : public InFolder {
   /// The same, but throws unless it succeeds.
   Outcome succeed(const std::string& arguments, int ranks = 1) const;
 
+  /// Expects exit status 2, with `cause` in the message.
+  void expect_refused(const std::string& arguments, const std::string& cause, int ranks = 1) const;
+
   void SetUp() override;
 
   /// One column of a JSON-lines file.

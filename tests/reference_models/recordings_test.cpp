@@ -2,7 +2,8 @@
 // cause.
 
 #include "data/audio_file.h"
-#include "data/mel_source.h"
+#include "data/clip_list.h"
+#include "data/mel_files.h"
 #include "process.h"
 
 namespace lockstep::vocoder {
@@ -74,13 +75,82 @@ TEST_F(Recordings, AStreamedWavIsReadWholeOrNamed) {
   }
 }
 
-TEST_F(Recordings, AStaleHeaderAndUnscaledFloatsAreNamed) {
-  const std::string wav = contents(put_sound("clean.wav", chord(1)));
-  const auto warning = [&](const std::string& bytes) {
-    return open_recording(put("x.wav", bytes), {})->findings().warning;
+TEST_F(Recordings, SoundPastTheStatedEndIsRefusedInEveryFormat) {
+  at::manual_seed(0);
+  const auto refusal = [&](const std::string& bytes) {
+    return usage_error([&] { open_recording(put("x", bytes), {}); });
   };
-  EXPECT_THAT(warning(with_sizes(wav, 16036, 16000)), HasSubstr("longer than its header says"));
-  EXPECT_EQ(warning(wav + "TAG" + std::string(125, ' ')), "");
+  const auto noisy = [](double seconds) {
+    return chord(seconds) + at::randn_like(chord(seconds)) * 0.02;
+  };
+  for (const int format : {SF_FORMAT_WAV | SF_FORMAT_PCM_16, SF_FORMAT_WAVEX | SF_FORMAT_FLOAT,
+                           SF_FORMAT_AIFF | SF_FORMAT_PCM_24, SF_FORMAT_RF64 | SF_FORMAT_PCM_16,
+                           SF_FORMAT_CAF | SF_FORMAT_PCM_16, SF_FORMAT_AU | SF_FORMAT_PCM_16,
+                           SF_FORMAT_FLAC | SF_FORMAT_PCM_16, SF_FORMAT_OGG | SF_FORMAT_VORBIS}) {
+    const std::string brief = contents(put_sound("a", noisy(0.3), 22050, format));
+    const std::string longer = contents(put_sound("b", noisy(2), 22050, format));
+    EXPECT_EQ(refusal(longer), "accepted") << format;
+    for (const std::string& joined : {brief + longer, longer + brief, longer + longer})
+      EXPECT_THAT(refusal(joined), ::testing::ContainsRegex("sox A B|its chain")) << format;
+  }
+  const std::string wav = contents(put_sound("clean.wav", noisy(1)));
+  for (const auto& [riff, data] : {std::pair{16036U, 16000U}, {44136U, 16000U}, {43036U, 43000U}})
+    EXPECT_THAT(refusal(with_sizes(wav, riff, data)), HasSubstr("sox --ignore-length")) << riff;
+}
+
+TEST_F(Recordings, TagsAndPaddingAfterTheSoundChangeNothing) {
+  const fs::path clean = put_sound("clean.wav", chord(1));
+  const std::string art(0x10000, 'x');
+  for (const std::string& tail :
+       {"TAG" + std::string(125, ' '), std::string(9000, '\0'),
+        "id3 " + std::string{0, 0, 1, 0} + art + "LIST" + std::string{0, 0, 1, 0} + art,
+        "ID3" + std::string{4, 0, 0, 0, 4, 0, 0} + art}) {
+    EXPECT_TRUE(read_sound(put("x.wav", contents(clean) + tail)).equal(read_sound(clean)));
+  }
+}
+
+TEST_F(Recordings, AnMp3FromAPipeOrFromSeveralFilesGivesAllOfItsSound) {
+  if (SF_INFO info{0, 22050, 1, kMp3Format, 0, 0}; sf_format_check(&info) == 0)
+    GTEST_SKIP() << "this libsndfile writes no MP3";
+  at::manual_seed(0);
+  // The first frames are the largest, so a length that is estimated from them is far too short.
+  const auto sound = at::cat({at::randn({4410}) * 0.2, chord(3.8) * 0.1});
+  const std::string mp3 = contents(put_sound("whole.mp3", sound, 22050, kMp3Format));
+  const at::Tensor whole = read_sound(folder / "whole.mp3");
+  // A pipe's output lacks the first frame, which states the length.
+  const std::string piped = mp3.substr(mp3.find(mp3.substr(0, 2), 2));
+  for (const auto& [bytes, copies] :
+       {std::pair{piped, 1}, {mp3 + mp3, 2}, {piped + mp3 + piped, 3}}) {
+    const at::Tensor read = read_sound(put("x.mp3", bytes));
+    EXPECT_NEAR(read.numel(), whole.numel() * copies + 1500 * copies, 1500 * copies);
+    EXPECT_NEAR((read.square().sum() / whole.square().sum()).item<double>(), copies, 0.01);
+    EXPECT_FALSE(is_cut(folder / "x.mp3"));
+  }
+  EXPECT_TRUE(is_cut(put("x.mp3", mp3.substr(0, mp3.size() / 2))));
+  const std::string other = contents(put_sound("b.mp3", chord(1, 44100), 44100, kMp3Format));
+  EXPECT_THAT(usage_error([&] { read_sound(put("x.mp3", mp3 + other)); }),
+              HasSubstr("change partway"));
+}
+
+TEST_F(Recordings, WhatCannotBeReadInAFolderIsNamed) {
+  const std::string binary("\0\0\0 ftyp", 8);
+  for (const char* name : {"a.mp4", "b.webm", "c.pt", "d.xyz", "e.npy"})
+    put(fs::path("clips") / name, binary);
+  put("clips/0.lab", "a transcript");
+  const std::string trained = succeed("train" + kQuick + "--steps 1 --out run").errors;
+  const Outcome spoken = run("synthesize --device cpu --checkpoint run --input clips --out new");
+  EXPECT_EQ(spoken.status, 2);
+  for (const std::string& errors : {trained, spoken.errors}) {
+    for (const char* part :
+         {"a.mp4", "b.webm", "c.pt", "d.xyz", "e.npy", "ffmpeg", "lockstep-convert"})
+      EXPECT_THAT(errors, HasSubstr(part));
+    EXPECT_THAT(errors, Not(HasSubstr("0.lab")));
+  }
+  put("clips/0.webm", binary);
+  EXPECT_THAT(list_clips(put("clips/list.txt", "0")).names, ElementsAre("0.wav"));
+}
+
+TEST_F(Recordings, UnscaledFloatsAreNamed) {
   const auto loud = put_sound("loud.wav", chord(1) * 32768, 22050, SF_FORMAT_WAV | SF_FORMAT_FLOAT);
   EXPECT_THAT(usage_error([&] { open_recording(loud, test_models()[1]); }),
               HasSubstr("far above full scale"));

@@ -99,9 +99,64 @@ TEST_F(Resume, PassesOverADamagedCheckpointAndLogsEachStepOnce) {
   EXPECT_EQ(read.status, 0) << read;
 }
 
+TEST_F(Resume, NoLineOfALogIsLost) {
+  succeed(train + "--steps 6 --out run");
+  const std::string log = contents(folder / "run/metrics.jsonl");
+  const std::string resume = "train --device cpu --out run --resume --steps ";
+  fs::rename(folder / "run/checkpoints", folder / "away");
+  fs::create_symlink(folder / "disk/checkpoints", folder / "run/checkpoints");
+  expect_refused(resume + "8", "disk/checkpoints, which is not there", 2);
+  EXPECT_EQ(contents(folder / "run/metrics.jsonl"), log);
+
+  fs::create_directory(folder / "disk");
+  fs::rename(folder / "away", folder / "disk/checkpoints");
+  const size_t second = log.find('\n') + 1;
+  put("run/metrics.jsonl", std::string(log).replace(second, 5, "?????"));
+  EXPECT_THAT(succeed(resume + "8").errors, HasSubstr("1 damaged line"));
+  EXPECT_THAT(column("run/metrics.jsonl", "step"), ElementsAre(1, 3, 4, 5, 6, 7, 8));
+  const std::string damaged = contents(folder / "run/metrics.jsonl.dropped");
+  EXPECT_THAT(damaged, ::testing::StartsWith("?????"));
+
+  const std::string rest = contents(folder / "run/metrics.jsonl");
+  fs::remove(folder / "run/checkpoints");
+  EXPECT_THAT(succeed(resume + "1").errors, HasSubstr("moved all lines"));
+  EXPECT_EQ(contents(folder / "run/metrics.jsonl.dropped"), damaged + rest);
+}
+
+TEST_F(Resume, ARunFollowsItsFolderWhenThatIsRenamed) {
+  const std::string options = train + "--steps 60 --save-every 1 --sample-every 30 ";
+  succeed(options + "--out whole", 2);
+  Process going(folder, command(options + "--out run", "-n 2"));
+  const auto lines = [&](const char* name) {
+    return std::ranges::count(contents(folder / name / "metrics.jsonl"), '\n');
+  };
+  ASSERT_TRUE(going.wait_until([&] { return lines("run") >= 3; })) << going.wait();
+  fs::rename(folder / "run", folder / "moved");
+  const Outcome outcome = going.wait();
+  ASSERT_EQ(outcome.status, 0) << outcome;
+  EXPECT_THAT(outcome.out, HasSubstr("moved/checkpoints/step-00000060"));
+  ASSERT_FALSE(fs::exists(folder / "run"));
+  fs::rename(folder / "moved", folder / "run");
+  expect_same_as_whole();
+}
+
+TEST_F(Resume, ARunWhoseFolderIsDeletedSavesAndStops) {
+  Process going(folder, command(train + "--steps 1000000 --validate-every 200 --out run"));
+  ASSERT_TRUE(going.wait_until([&] { return logged_steps() >= 1; })) << going.wait();
+  going.signal(SIGSTOP);
+  fs::remove_all(folder / "run");
+  going.signal(SIGCONT);
+  const Outcome outcome = going.wait();
+  EXPECT_EQ(outcome.status, 1);
+  EXPECT_THAT(outcome.errors, HasSubstr("folder was deleted"));
+  EXPECT_EQ(list_saved(folder / "run/checkpoints").size(), 1);
+}
+
 // The folder holds the first 3 steps of the run whose losses these are. Never write it again.
 TEST_F(Resume, GoesOnFromARunOfFormatVersion1) {
   fs::copy(VOCODER_TEST_DIR "/version-1", folder / "run", fs::copy_options::recursive);
+  // That run took no notice of such a file, and still must not.
+  put("clips/0.npy", "no mel");
   succeed(
       "synthesize --device cpu --checkpoint run --best --average --input clips/8.wav --out a.wav");
   succeed("train --device cpu --out run --resume --steps 6", 2);

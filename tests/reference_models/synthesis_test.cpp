@@ -32,7 +32,8 @@ TEST_F(Synthesis, ChunksJoinWithoutASeamAndTheSeedDecidesTheSound) {
   for (const ModelConfig& config : configs) {
     const auto model = lively_model(config);
     const auto sound = [&](const SynthesisOptions& options) {
-      synthesize_wav(*model, *open_mel(input, config), folder / "out.wav", options);
+      Sampling sampling(*model);
+      synthesize_file(sampling, *open_mel(input, config), folder / "out.wav", options);
       return read_sound(folder / "out.wav");
     };
     const auto whole = sound({.temperature = 0.1});
@@ -49,15 +50,17 @@ TEST_F(Synthesis, ChunksJoinUnderAnyAudioAndPrior) {
   for (const ModelConfig& config : variant_models()) {
     const auto rate = static_cast<int>(config.audio.sample_rate);
     const auto model = lively_model(config);
-    const auto sound = [&](int64_t chunk_frames) {
-      synthesize_wav(*model, *open_mel(input, config), folder / "out.wav",
-                     {.temperature = 0.1, .chunk_frames = chunk_frames});
+    const auto sound = [&](int64_t chunk_frames, double denoise = 0) {
+      Sampling sampling(*model);
+      synthesize_file(sampling, *open_mel(input, config), folder / "out.wav",
+                      {.temperature = 0.1, .denoise = denoise, .chunk_frames = chunk_frames});
       return read_sound(folder / "out.wav", rate);
     };
     const auto whole = sound(1000);
     EXPECT_EQ(whole.numel(), rate);
     EXPECT_GT(whole.abs().median().item<double>(), 30.0 / 32768) << rate;
     EXPECT_LT((sound(16) - whole).abs().max().item<double>(), 1.5 / 32768) << rate;
+    EXPECT_LT((sound(16, 0.1) - sound(1000, 0.1)).abs().max().item<double>(), 1.5 / 32768) << rate;
   }
 }
 
@@ -108,6 +111,18 @@ TEST_F(Synthesis, EveryLayoutOfANumPyFileGivesTheSameMel) {
     const auto source = open_mel(put_npy("mel.NPY", values, text), {});
     EXPECT_EQ(source->extent().samples, 7 * 256) << text;
     EXPECT_TRUE(source->read(2, 5).equal(mel.slice(1, 2))) << text;
+  }
+}
+
+TEST_F(Synthesis, ASquareMelIsReadOnlyWhenItsLayoutIsGiven) {
+  const auto mel = at::rand({80, 80});
+  for (const auto& [text, values, layout] :
+       {std::tuple{header("<f4", "False", "80, 80"), mel, MelLayout::bands_first},
+        {header("<f4", "False", "1, 80, 80"), mel.t(), MelLayout::frames_first},
+        {header("<f4", "True", "80, 80"), mel, MelLayout::frames_first}}) {
+    const auto path = put_npy("mel.npy", values, text);
+    EXPECT_THAT(usage_error([&] { open_mel(path, {}); }), HasSubstr("give --mel-layout"));
+    EXPECT_TRUE(open_mel(path, {}, layout)->read(0, 80).equal(mel)) << text;
   }
 }
 

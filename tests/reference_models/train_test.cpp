@@ -101,8 +101,8 @@ TEST_F(Train, FollowsTheScheduleAndKeepsTheBestAndTheAverage) {
   // The exported weights, scored here over all held-out samples, give the logged losses.
   const auto score = [&](const std::string& choice) {
     succeed("export --checkpoint run --out weights.safetensors " + choice);
-    Console console;
-    const auto model = load_model({folder / "weights.safetensors"}, console).model;
+    const auto model =
+        load_model({folder / "weights.safetensors"}, [](const std::string&) {}).model;
     const Corpus corpus({.data = folder / "clips", .frames = 2, .held_out = 3}, model->config(),
                         {});
     double sum = 0;

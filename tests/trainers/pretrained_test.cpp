@@ -156,7 +156,7 @@ RANKS_TEST(Pretrained, FilesOfOtherKindsAreNamed, .sizes = {1}) {
     return thrown<CheckpointError>(
         [&] { run.plugin.load_weights(by_folder ? rank.folder : rank.folder / name); });
   };
-  const auto says_how = mentions("save_file(", "torch.load(");
+  const auto says_how = mentions("lockstep-convert FILE", "torch::load");
   EXPECT_THAT(refusal("x.pth", std::string("PK\3\4\0\0\b\b", 8)), says_how);
   EXPECT_THAT(refusal("old.pt", "\x80\x02\x8a\x0al\xfc\x9c"), says_how);
   EXPECT_THAT(refusal("x.safetensors", "version 1"), mentions("git lfs pull"));

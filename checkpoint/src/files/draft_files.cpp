@@ -160,9 +160,10 @@ Digests complete_draft(const fs::path& draft, const Snapshot& snapshot,
     for (const auto& [name, text] : split_weights) model.push_back(joined_output(parts, name));
     for (Output& output : model) output.name.erase(0, kModelPrefix.size());
     std::ranges::sort(model, {}, &Output::name);
+    auto metadata = snapshot.metadata;
     // Hugging Face's loaders ask for this entry.
-    digests[kModelFile] =
-        write_file(draft / kModelFile, filling(std::move(model), {{"format", "pt"}}));
+    metadata["format"] = "pt";
+    digests[kModelFile] = write_file(draft / kModelFile, filling(std::move(model), metadata));
   }
   for (const int rank : ranks) passing.push_back(receipt_of(draft, rank));
   for (const fs::path& path : passing) fs::remove(path);

@@ -53,7 +53,16 @@ StepFolder look_at(const fs::path& folder, int64_t step) {
 
 std::vector<StepFolder> step_folders(const fs::path& root, const std::set<int64_t>& skip) {
   std::vector<StepFolder> folders;
-  if (!fs::exists(root)) return folders;
+  if (!fs::exists(root)) {
+    // What lies behind a link to a disk that is not mounted is not known to be empty.
+    for (fs::path part = root; part.has_relative_path() && !fs::exists(part);
+         part = part.parent_path()) {
+      if (!fs::is_symlink(part)) continue;
+      throw Fault(part.string() + " is a link to " + fs::read_symlink(part).string() +
+                  ", which is not there; mount or restore that, or remove the link");
+    }
+    return folders;
+  }
   for (const fs::directory_entry& entry : fs::directory_iterator(root)) {
     const auto step = step_in_name(entry.path().filename().native());
     if (!step || skip.contains(*step) || !entry.is_directory()) continue;

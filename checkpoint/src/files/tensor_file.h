@@ -6,10 +6,8 @@
 namespace lockstep::storage {
 
 inline constexpr const char* kHowToConvert =
-    "Convert a state dict in Python with safetensors.torch.save_file({name: value.contiguous()"
-    ".clone() for name, value in torch.load(PATH, map_location='cpu').items()}, "
-    "'model.safetensors'). Load a script with torch::jit::load, and a file of torch::save with "
-    "torch::load";
+    "Convert what Python saved with `lockstep-convert FILE model.safetensors`. Load a script with "
+    "torch::jit::load, and a file of torch::save with torch::load";
 
 at::ScalarType dtype_named(const std::string& dtype, const std::string& tensor);
 std::string name_of(at::ScalarType dtype, const std::string& tensor);

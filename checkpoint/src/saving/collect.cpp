@@ -100,6 +100,7 @@ Snapshot collect(Run& run, const CallSite& site) {
   HostCode& host = run.step.host_code();
   std::vector<Run::Entry> entries = run.entries();
   Snapshot snapshot;
+  snapshot.metadata = run.metadata;
   std::map<std::string, StateDict> built_in;
   Prints prints;
   const auto save_entries = [&] {

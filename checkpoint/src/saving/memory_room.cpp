@@ -1,5 +1,4 @@
-#include "saving/memory_room.h"
-
+#include <lockstep/checkpoint/detail/memory_room.h>
 #include <lockstep/core/detail/message.h>
 #include <sys/resource.h>
 

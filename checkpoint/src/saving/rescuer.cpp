@@ -81,6 +81,7 @@ void Rescuer::write(const Note& note) {
   if (has_reached(root_, run_.steps(), retention.descent)) return;
 
   Snapshot snapshot;
+  snapshot.metadata = run_.metadata;
   snapshot.values[kRescuer] = retention.descent.line;
   for (const Run::Entry& entry : run_.entries()) {
     snapshot.add(entry.prefix, note.parts.contains(entry.prefix) ? note.parts.at(entry.prefix)

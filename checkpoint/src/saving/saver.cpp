@@ -1,3 +1,4 @@
+#include <lockstep/checkpoint/detail/memory_room.h>
 #include <lockstep/checkpoint/detail/saver.h>
 #include <lockstep/core/detail/files.h>
 #include <lockstep/core/detail/text.h>
@@ -6,7 +7,6 @@
 #include <algorithm>
 
 #include "saving/collect.h"
-#include "saving/memory_room.h"
 #include "saving/relay.h"
 #include "saving/staging.h"
 

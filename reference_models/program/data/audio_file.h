@@ -3,7 +3,7 @@
 #include <lockstep/core/error.h>
 
 #include <memory>
-#include <span>
+#include <optional>
 #include <vector>
 
 #include "text.h"
@@ -16,13 +16,15 @@ class BadAudio : public UsageError {
   using UsageError::UsageError;
 };
 
-/// Whether the extension, in any letter case, is that of an audio format.
+/// Whether the extension, in any letter case, is that of a format that we decode.
+bool has_readable_extension(std::string_view name);
+/// The same for any common format with sound in it. The others count as input, and are refused.
 bool has_audio_extension(std::string_view name);
 
 /// Throws BadAudio for a peak that only unscaled integers in a file of floats can have.
 void check_peak(double peak, double gain);
 
-/// Streams any file that libsndfile reads as mono samples at `rate`. Throws BadAudio.
+/// Streams all of a recording as mono samples at `rate`. Throws BadAudio.
 class AudioReader {
  public:
   AudioReader(const fs::path& path, int64_t rate);
@@ -30,9 +32,11 @@ class AudioReader {
 
   /// The length after resampling, according to the header.
   int64_t declared_samples() const;
+  /// So it is for an MP3 without a header.
+  bool length_is_estimated() const;
   int64_t file_rate() const;
 
-  /// A line for the user if the file holds less audio than its header says, or more; else empty.
+  /// A line for the user if the file holds less audio than its header says; else empty.
   /// Of an MP3, that is known only at the end.
   std::string warning() const;
 
@@ -40,22 +44,8 @@ class AudioReader {
   bool read(std::vector<float>& samples);
 
  private:
-  struct Decoder;
-  std::unique_ptr<Decoder> decoder_;
-};
-
-/// Streams a mono 16-bit WAV, clipping at full scale. The file appears when it is finished.
-class WavWriter {
- public:
-  WavWriter(const fs::path& path, int64_t rate);
-  ~WavWriter();
-
-  void write(std::span<const float> samples);
-  void finish();
-
- private:
-  struct Encoder;
-  std::unique_ptr<Encoder> encoder_;
+  struct Stream;
+  std::unique_ptr<Stream> stream_;
 };
 
 }  // namespace lockstep::vocoder

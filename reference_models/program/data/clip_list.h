@@ -7,6 +7,8 @@
 namespace lockstep::vocoder {
 
 inline constexpr size_t kMaxClips = 2'000'000;
+inline constexpr size_t kMaxRowBytes = 64 << 10;
+inline constexpr size_t kMaxMissingInARow = 10'000;
 inline constexpr uintmax_t kMaxListBytes = uintmax_t{512} << 20;
 
 /// The files that `--data` names. They have not been opened, and need not exist.
@@ -23,6 +25,7 @@ struct ClipList {
 ClipList list_clips(const fs::path& data);
 
 /// The files below `root` whose names are `wanted`, sorted, and one more than kMaxClips at most.
+/// Its notes tell of all others, unless they are text.
 ClipList search_folder(const fs::path& root, bool (*wanted)(std::string_view name));
 
 /// Throws UsageError if `data` has more than kMaxClips.

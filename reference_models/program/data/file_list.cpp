@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <climits>
 #include <map>
 #include <optional>
 #include <unordered_map>
@@ -69,6 +70,11 @@ std::string take_row(std::string_view& rest) {
       end = std::min(rest.find('\n', close), rest.size());
     }
   }
+  if (end > kMaxRowBytes) {
+    throw UsageError(c10::str("the file list has a row of ", end, " bytes, which starts with '",
+                              line.substr(0, 60), "', and the limit is ", kMaxRowBytes,
+                              "; list one recording a line"));
+  }
   std::string row(rest.substr(0, end));
   rest.remove_prefix(std::min(rest.size(), end + 1));
   return row;
@@ -94,7 +100,7 @@ class ClipFinder {
   explicit ClipFinder(fs::path root) : root_(std::move(root)) {}
 
   std::optional<std::string> operator()(std::string name) {
-    if (name.empty()) return std::nullopt;
+    if (name.empty() || name.size() > PATH_MAX) return std::nullopt;
     if (auto found = in_usual_folders(name)) return found;
     if (name.find('\\') == std::string::npos) return std::nullopt;
     std::ranges::replace(name, '\\', '/');
@@ -126,9 +132,12 @@ class ClipFinder {
     for (const auto& entry : fs::directory_iterator(root_ / folder, error)) {
       const std::string name = entry.path().filename();
       if (!has_audio_extension(name)) continue;
-      // Of several formats, WAV sorts last.
+      // Of several formats, WAV sorts last, and one that is read beats one that is not.
+      const auto rank = [](const std::string& one) {
+        return std::tuple(has_readable_extension(one), lowercase(one), one);
+      };
       std::string& chosen = files->second[entry.path().stem()];
-      if (std::pair(lowercase(name), name) > std::pair(lowercase(chosen), chosen)) chosen = name;
+      if (rank(name) > rank(chosen)) chosen = name;
     }
     return files->second;
   }
@@ -202,6 +211,7 @@ ClipList read_file_list(const fs::path& list) {
   const ListLayout layout = find_layout(text, find, list, clips.notes);
 
   std::string_view rest = text;
+  size_t missing = 0;
   for (int64_t line = 1; !rest.empty() && clips.names.size() <= kMaxClips; ++line) {
     const std::string row = take_row(rest);
     line += std::ranges::count(row, '\n');
@@ -213,6 +223,13 @@ ClipList read_file_list(const fs::path& list) {
     if (found || has_audio_extension(field) || !clips.names.empty()) {
       // After the headers every row is a clip, and counting them is far quicker than finding them.
       if (clips.names.empty()) check_clip_count(list, 1 + count_entries(rest));
+      missing = found ? 0 : missing + 1;
+      if (missing > kMaxMissingInARow) {
+        throw UsageError(c10::str("more than ", kMaxMissingInARow, " rows of ", list.string(),
+                                  " in a row name no recording that exists, up to line ", line,
+                                  " ('", row.substr(0, 80),
+                                  "'); mend their paths, or remove them"));
+      }
       // What does not exist stays in the list, to be reported with the other unusable clips.
       clips.names.push_back(found.value_or(field.empty() ? std::string(trim(row)) : field));
     } else {

@@ -1,4 +1,4 @@
-#include <lockstep/core/error.h>
+#include <lockstep/core/detail/files.h>
 
 #include <algorithm>
 #include <array>
@@ -6,13 +6,13 @@
 #include <fstream>
 #include <sstream>
 
-#include "data/mel_source.h"
+#include "data/mel_files.h"
 
 namespace lockstep::vocoder {
 namespace {
 
 constexpr uint32_t kMaxNpyHeader = 1 << 16;
-constexpr int64_t kSurveyFrames = 4096;
+constexpr std::string_view kMagic = "\x93NUMPY";
 
 /// The text between `open` and `close` that follows `key` in the header's Python dictionary.
 std::string npy_field(const std::string& header, const std::string& key, char open, char close) {
@@ -23,7 +23,7 @@ std::string npy_field(const std::string& header, const std::string& key, char op
 
 class NpyMel final : public MelSource {
  public:
-  NpyMel(const fs::path& path, const reference_models::ModelConfig& model)
+  NpyMel(const fs::path& path, const reference_models::ModelConfig& model, MelLayout layout)
       : mels_(model.mels), audio_(model.audio) {
     std::error_code error;
     const auto size = static_cast<int64_t>(fs::file_size(path, error));
@@ -34,11 +34,11 @@ class NpyMel final : public MelSource {
     data_offset_ = file_.tellg();
     parse_type(npy_field(header, "descr", '\'', '\''));
     parse_shape(npy_field(header, "shape", '(', ')'),
-                npy_field(header, "fortran_order", ':', ',').find("True") != std::string::npos);
+                npy_field(header, "fortran_order", ':', ',').find("True") != std::string::npos,
+                layout);
     if (size < data_offset_ + extent_.frames * mels_ * element_size()) {
       throw UsageError("it is cut short");
     }
-    check_values(model.architecture);
   }
 
   at::Tensor read(int64_t first, int64_t count) override {
@@ -60,7 +60,7 @@ class NpyMel final : public MelSource {
   std::string read_header() {
     std::array<char, 8> magic{};
     file_.read(magic.data(), magic.size());
-    if (std::string_view(magic.data(), 6) != "\x93NUMPY") {
+    if (std::string_view(magic.data(), kMagic.size()) != kMagic) {
       throw UsageError("it is not a NumPy array; write it with numpy.save");
     }
     uint32_t length = 0;
@@ -79,7 +79,7 @@ class NpyMel final : public MelSource {
     type_ = type == "<f4" ? at::kFloat : type == "<f8" ? at::kDouble : at::kHalf;
   }
 
-  void parse_shape(const std::string& text, bool fortran_order) {
+  void parse_shape(const std::string& text, bool fortran_order, MelLayout layout) {
     std::vector<int64_t> shape;
     std::istringstream numbers(text);
     for (int64_t size = 0; numbers >> size; numbers.ignore(2, ',')) shape.push_back(size);
@@ -88,37 +88,18 @@ class NpyMel final : public MelSource {
       throw UsageError(c10::str("its shape is (", text, "), and the model takes (", mels_,
                                 ", frames) or (frames, ", mels_, ")"));
     }
-    const bool bands_first = shape[0] == mels_;
+    if (shape[0] == shape[1] && mels_ > 1 && layout == MelLayout::by_shape) {
+      throw UsageError(c10::str("its shape is (", text, "), which could be (bands, frames) or ",
+                                "(frames, bands); give --mel-layout bands-first or frames-first"));
+    }
+    const bool bands_first =
+        shape[0] == shape[1] ? layout != MelLayout::frames_first : shape[0] == mels_;
     frame_major_ = bands_first == fortran_order;
     const int64_t frames = shape[bands_first ? 1 : 0];
     if (frames < 1) throw UsageError(c10::str("it has ", frames, " frames; give at least one"));
     check_input_length(static_cast<double>(frames) * static_cast<double>(audio_.hop),
                        audio_.sample_rate);
     extent_ = {frames, 0, frames * audio_.hop};
-  }
-
-  /// A mel on another scale would give noise, with nothing to say why.
-  void check_values(reference_models::Architecture architecture) {
-    float lowest = std::numeric_limits<float>::max();
-    float highest = -lowest;
-    MelTally tally;
-    for (int64_t first = 0; first < extent_.frames; first += kSurveyFrames) {
-      const auto mel = NpyMel::read(first, std::min(kSurveyFrames, extent_.frames - first));
-      if (!mel.isfinite().all().item<bool>()) throw UsageError("it holds NaN or infinity");
-      lowest = std::min(lowest, mel.min().item<float>());
-      highest = std::max(highest, mel.max().item<float>());
-      tally.add(mel);
-    }
-    findings_.statistics = tally.statistics();
-    const bool normalized = architecture == reference_models::Architecture::FloWaveNet;
-    // With room for a predicted mel, which overshoots.
-    if (normalized ? lowest < -0.5 || highest > 1.5 : lowest < -20 || lowest >= 0 || highest > 8) {
-      throw UsageError("its values run from " + significant(lowest) + " to " +
-                       significant(highest) + ", but " +
-                       (normalized ? "FloWaveNet takes decibels scaled to between 0 and 1"
-                                   : "WaveGlow takes log magnitudes, from -11.5 to about 2") +
-                       "; docs/vocoder-inputs.md defines the features");
-    }
   }
 
   void read_into(const at::Tensor& values, int64_t element) {
@@ -139,12 +120,35 @@ class NpyMel final : public MelSource {
 }  // namespace
 
 std::unique_ptr<MelSource> open_npy(const fs::path& path,
-                                    const reference_models::ModelConfig& model) {
-  try {
-    return std::make_unique<NpyMel>(path, model);
-  } catch (const UsageError& problem) {
-    throw UsageError("cannot use " + path.string() + ": " + problem.what());
-  }
+                                    const reference_models::ModelConfig& model, MelLayout layout) {
+  return std::make_unique<NpyMel>(path, model, layout);
+}
+
+void write_npy(const fs::path& path, MelSource& mel, int64_t bands) {
+  constexpr int64_t kPiece = 4096;
+  constexpr int64_t kDataOffset = 128;
+  constexpr int64_t kWidth = sizeof(float);
+  const int64_t frames = mel.extent().frames;
+  // Version 1.0, and the length of the rest, which is padded so that the data is aligned.
+  std::string header =
+      std::string(kMagic) + std::string{1, 0, kDataOffset - 10, 0} +
+      c10::str("{'descr': '<f4', 'fortran_order': False, 'shape': (", bands, ", ", frames, "), }");
+  header.resize(kDataOffset - 1, ' ');
+  detail::naming_file<Error>("write", path, [&] {
+    const detail::FileReplacement replacement(path);
+    std::ofstream file(replacement.draft(), std::ios::binary);
+    file << header << '\n';
+    for (int64_t first = 0; first < frames && file; first += kPiece) {
+      const auto piece = mel.read(first, std::min(kPiece, frames - first)).contiguous();
+      for (int64_t band = 0; band < bands; ++band) {
+        file.seekp(kDataOffset + (band * frames + first) * kWidth);
+        file.write(static_cast<const char*>(piece[band].const_data_ptr()), piece.size(1) * kWidth);
+      }
+    }
+    file.close();
+    if (!file) detail::throw_errno(errno);
+    replacement.commit();
+  });
 }
 
 }  // namespace lockstep::vocoder

@@ -6,7 +6,8 @@
 #include <cstdint>
 #include <cstdio>
 #include <mutex>
-#include <string>
+
+#include "values.h"
 
 namespace lockstep::vocoder {
 
@@ -32,8 +33,16 @@ class Console {
   explicit Console(std::FILE* out = stdout, std::FILE* errors = stderr)
       : out_(out), errors_(errors) {}
 
+  /// Each prints one line, whatever the names in it hold.
   void say(const std::string& line) { print(out_, line); }
   void warn(const std::string& line) { print(errors_, line); }
+  /// For a table.
+  void say_lines(const std::string& text);
+  /// For the library's messages. The lines after the first are indented.
+  void warn_lines(const std::string& text);
+  Log warnings() {
+    return [this](const std::string& line) { warn(line); };
+  }
   /// `line` is a step's, from the log.
   void show(const std::string& line, int64_t last_step, int64_t batch_size);
 

@@ -1,6 +1,7 @@
 #include "training/batches.h"
 
 #include <ATen/Parallel.h>
+#include <lockstep/checkpoint/detail/memory_room.h>
 #include <lockstep/core/detail/pinned.h>
 
 #include <torch/data/dataloader.h>
@@ -49,11 +50,29 @@ void require_alike(const World& world, const std::vector<std::string>& facts, co
   }
 }
 
+/// Collective. Building such a model would take minutes, and end in a kill or an allocator's error.
+void require_memory(const World& world, const Settings& s) {
+  // The least that a parameter takes on the host, in bytes.
+  double each = 4;
+  if (world.device().is_cpu()) {
+    const double parts = s.shard_optimizer || s.shard_gradients ? world.size() : 1;
+    const double moments = s.optimizer == "adam" || s.optimizer == "lamb" ? 2 : 1;
+    each += 2 + moments * (s.compact_moments ? 1 : 4) / parts;
+  }
+  const double bytes = each * static_cast<double>(s.shape.parameters());
+  if (detail::all_have_room(world, std::llround(bytes), {})) return;
+  throw UsageError(c10::str("a model of ", s.shape.parameters() / 1'000'000,
+                            " million parameters needs over ", fixed(bytes / 1e9, 1),
+                            " GB on each rank, which is more memory than is free; give a lower "
+                            "--width, fewer ranks, --compact-moments or --shard-optimizer"));
+}
+
 }  // namespace
 
 std::unique_ptr<Corpus> open_corpus(const World& world, const Settings& settings, Log log) {
   require_alike(world, shared_options(settings),
                 "start all ranks with the same options, and give each run its own MASTER_PORT");
+  require_memory(world, settings);
   // As the plugin will, but the data and the first weights round by it too, even for a GPU.
   if (settings.shares > 0) at::set_num_threads(1);
   const auto section = world.long_section("screening the data");
@@ -61,8 +80,11 @@ std::unique_ptr<Corpus> open_corpus(const World& world, const Settings& settings
     world.all_reduce(values);
     return values;
   };
-  const CorpusOptions options{
-      .data = settings.data, .frames = settings.frames, .held_out = settings.held_out};
+  const CorpusOptions options{.data = settings.data,
+                              .frames = settings.frames,
+                              .held_out = settings.held_out,
+                              .pairs = settings.pairs,
+                              .mel_data = settings.mel_data};
   auto corpus = std::make_unique<Corpus>(options, settings.shape, std::move(log),
                                          ScreeningTeam{world.rank(), world.size(), sum});
   require_alike(world, {c10::str("clips with the fingerprint ", corpus->fingerprint())},

@@ -13,7 +13,7 @@ namespace lockstep::vocoder {
 using Examples = std::vector<reference_models::Example>;
 
 /// Collective. Opens the run's data, each rank screening a part of it. Throws UsageError on all
-/// ranks unless they have the same settings and clips.
+/// ranks unless they have the same settings and clips, and memory for the model.
 std::unique_ptr<Corpus> open_corpus(const World& world, const Settings& settings, Log log);
 
 /// An endless series of full global batches, which do not depend on the number of ranks.

@@ -1,6 +1,6 @@
 #include "training/evaluation.h"
 
-#include "data/audio_file.h"
+#include "output/sound_writer.h"
 #include "synthesis.h"
 
 namespace lockstep::vocoder {
@@ -30,19 +30,19 @@ double write_sample(Replica& replica, const Corpus& corpus, const Settings& sett
                     const RunPaths& paths) {
   const auto example = corpus.showcase(settings.validation_frames);
   if (!example) throw Error(corpus.showcase_name() + " is unusable");
-  WavWriter recording(paths.recording(), settings.shape.audio.sample_rate);
+  SoundWriter recording(paths.recording(), settings.shape.audio.sample_rate);
   recording.write(
       {example->audio.const_data_ptr<float>(), static_cast<size_t>(example->audio.numel())});
   recording.finish();
 
-  const auto mel = [&] {
-    return open_recording(paths.recording(), settings.shape, /*scale=*/false);
-  };
   const fs::path sample = paths.sample(replica.plugin().steps());
   replica.plugin().forward([&] {
-    synthesize_wav(replica.model(), *mel(), sample, {.temperature = settings.temperature});
+    Sampling sampling(replica.model());
+    TensorMel mel(example->mel, settings.shape.audio.hop);
+    synthesize_file(sampling, mel, sample, {.temperature = settings.temperature});
   });
-  return mel_distance(*mel(), sample, settings.shape);
+  return mel_distance(*open_recording(paths.recording(), settings.shape, /*scale=*/false), sample,
+                      settings.shape);
 }
 
 }  // namespace lockstep::vocoder

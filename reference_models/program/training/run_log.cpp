@@ -1,6 +1,6 @@
 #include "training/run_log.h"
 
-#include <lockstep/core/error.h>
+#include <lockstep/core/detail/files.h>
 #include <unistd.h>
 
 #include <cmath>
@@ -11,11 +11,11 @@
 namespace lockstep::vocoder {
 namespace {
 
-/// Empty for a line that a kill cut short.
+/// Empty for a damaged line.
 Record parse_record(const std::string& line) {
   const auto json = nlohmann::json::parse(line, nullptr, /*allow_exceptions=*/false);
   Record record;
-  if (!json.is_object() || !json.contains("step")) return record;
+  if (!json.is_object() || !json.contains("step") || !json["step"].is_number()) return record;
   for (const auto& [name, value] : json.items()) {
     record[name] = value.is_number()    ? value.get<double>()
                    : value.is_boolean() ? value.get<bool>()
@@ -36,16 +36,35 @@ History read_history(const fs::path& log) {
   return history;
 }
 
-RunLog::Lines::Lines(fs::path log, int64_t last_step) : path(std::move(log)) {
-  uintmax_t kept = 0;
+RunLog::Lines::Lines(fs::path log, int64_t last_step, Console& console) : path(std::move(log)) {
+  std::string kept, dropped;
+  int64_t damaged = 0;
+  bool is_whole = true;
   std::ifstream old(path);
-  for (std::string line; std::getline(old, line) && !old.eof(); kept += line.size() + 1) {
+  for (std::string line; std::getline(old, line);) {
     const Record record = parse_record(line);
-    if (record.empty() || record.at("step") > static_cast<double>(last_step)) break;
+    const bool stays = !record.empty() && record.at("step") <= static_cast<double>(last_step);
+    (stays ? kept : dropped) += line + '\n';
+    is_whole = !old.eof();
+    // A kill may cut the last line short.
+    if (record.empty() && is_whole) ++damaged;
   }
+  if (old.bad()) throw Error("cannot read " + path.string() + ": " + std::strerror(errno));
+  if (!dropped.empty()) {
+    const fs::path aside = RunPaths::dropped(path);
+    std::ofstream more(aside, std::ios::app);
+    if (!(more << dropped << std::flush))
+      throw Error("cannot write " + aside.string() + ": " + std::strerror(errno));
+    detail::naming_file<Error>("write", aside, [&] { detail::sync_path(aside); });
+    if (damaged > 0 || last_step < 0) {
+      console.warn(c10::str("moved ",
+                            last_step < 0 ? "all lines" : count_of(damaged, "damaged line"), " of ",
+                            path.string(), " to ", aside.string()));
+    }
+  }
+  if (!dropped.empty() || !is_whole) write_file(path, kept);
   file.reset(std::fopen(path.c_str(), "ae"));
   if (!file) throw Error("cannot write " + path.string() + ": " + std::strerror(errno));
-  fs::resize_file(path, kept);
 }
 
 void RunLog::Lines::append(const std::string& line) const {
@@ -55,8 +74,8 @@ void RunLog::Lines::append(const std::string& line) const {
 }
 
 RunLog::RunLog(const RunPaths& paths, std::optional<int64_t> resumed_step, Console& console)
-    : metrics_(paths.metrics(), resumed_step.value_or(-1)),
-      validation_(paths.validation(), resumed_step.value_or(-1)),
+    : metrics_(paths.metrics(), resumed_step.value_or(-1), console),
+      validation_(paths.validation(), resumed_step.value_or(-1), console),
       console_(console),
       events_(paths.tensorboard()) {}
 

@@ -19,8 +19,8 @@ History read_history(const fs::path& log);
 /// Appends to a run's JSON-lines logs and its TensorBoard events.
 class RunLog {
  public:
-  /// Drops what was logged after the step of the checkpoint that the run resumes from, or without
-  /// one, everything.
+  /// Takes out what was logged after the step of the checkpoint that the run resumes from, or
+  /// without one, everything, and any damaged line. All that goes to RunPaths::dropped().
   RunLog(const RunPaths& paths, std::optional<int64_t> resumed_step, Console& console);
 
   /// `json` is one object with a `step`.
@@ -32,7 +32,7 @@ class RunLog {
 
  private:
   struct Lines {
-    Lines(fs::path log, int64_t last_step);
+    Lines(fs::path log, int64_t last_step, Console& console);
     void append(const std::string& line) const;
 
     fs::path path;

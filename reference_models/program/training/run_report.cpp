@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "config_file.h"
-#include "data/mel_source.h"
+#include "data/mel_files.h"
 #include "output/page.h"
 #include "training/run_log.h"
 

@@ -4,6 +4,7 @@
 #include <lockstep/plugin/saved.h>
 
 #include "config_file.h"
+#include "notes.h"
 #include "weights.h"
 
 namespace lockstep::vocoder {
@@ -36,7 +37,7 @@ std::optional<SavedModel> load_start(const std::string& stored, const OptionValu
     source = list_saved(paths.checkpoints()).empty() ? first : "";
   }
   if (source.empty()) return std::nullopt;
-  SavedModel saved = load_model({source}, console);
+  SavedModel saved = load_model({source}, console.warnings());
   if (is_within(saved.source, paths.checkpoints())) {
     throw UsageError("--init-from names the run in --out, which would be lost; give another --out");
   }
@@ -84,7 +85,7 @@ std::shared_ptr<reference_models::Vocoder> starting_model(const SavedModel& sour
                      ". Leave out --preset and the options that set the model's shape or its hop, "
                      "in --config too");
   }
-  const std::string changes = differences(unseen_options(old), unseen_options(shape));
+  const std::string changes = differences(notes_of(old), notes_of(shape));
   console.say("starting from the weights in " + source.source.string() +
               (changes.empty() ? "" : ", which were trained with " + changes));
   return model;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "output/console.h"
 #include "saved_model.h"
 #include "settings.h"
 #include "training/run_folder.h"

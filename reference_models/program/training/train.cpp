@@ -27,15 +27,17 @@ double lr_factor(const Settings& settings, int64_t updates) {
   return std::min(ramp, 1.0) * std::pow(settings.lr_decay, static_cast<double>(decays));
 }
 
-/// One process's part in a run. Only rank 0 has the log, and writes files.
+/// One process's part in a run. Only rank 0 has the folder and the log, and writes files.
 class Trainer {
  public:
   Trainer(const World& world, const Settings& settings, const Corpus& corpus, RunPaths paths,
-          Console& console, std::shared_ptr<reference_models::Vocoder> start)
+          const RunFolder* folder, Console& console,
+          std::shared_ptr<reference_models::Vocoder> start)
       : world_(world),
         settings_(settings),
         corpus_(corpus),
         paths_(std::move(paths)),
+        folder_(folder),
         console_(console),
         batches_(corpus, settings, world.rank(), world.size()),
         replica_(world, settings, /*quiet=*/false, std::move(start)),
@@ -91,7 +93,9 @@ class Trainer {
   }
 
   void add_run_state() {
-    const auto save = [this, notes = model_notes(settings_.shape, corpus_.mel_statistics())] {
+    const OptionValues notes = model_notes(settings_.shape, corpus_.mel_statistics());
+    plugin_.set_metadata(notes);
+    const auto save = [this, notes] {
       StateDict state{.tensors = {{"best_loss", at::scalar_tensor(best_loss_, at::kDouble)}},
                       .values = notes};
       state.values["corpus"] = std::to_string(corpus_.fingerprint());
@@ -104,7 +108,7 @@ class Trainer {
       if (state.values.at("corpus") != std::to_string(corpus_.fingerprint())) {
         throw CheckpointError(
             "the run was trained on other clips than --data has now; restore "
-            "them, or give another --out");
+            "them, or give another --out with --init-from");
       }
     };
     const auto load = [this](const StateDict& state) {
@@ -124,7 +128,7 @@ class Trainer {
       ++timed_steps_;
       lines_.record_loss(whole);
     }
-    plugin_.step();
+    wherever_the_folder_is([&] { plugin_.step(); });
     waited_ += world_.waited() - waited;
     times_.update += watch_.lap();
     if (!whole.defined()) return;
@@ -132,6 +136,47 @@ class Trainer {
     stopping_ = plugin_.stop_requested();
     write_outputs();
     times_.output += watch_.lap();
+  }
+
+  /// Collective. Goes on in the run's folder if that has been renamed, and returns whether so. A
+  /// save is then due, since the last may have been lost.
+  bool follow_folder() {
+    const fs::path now =
+        world_.broadcast(folder_ != nullptr ? folder_->present_name(paths_.root).string() : "");
+    if (now.empty()) stopping_ = is_folder_gone_ = true;
+    // Another rank's --out may be another path to it.
+    if (now.empty() || now == world_.broadcast(paths_.root.string())) return false;
+    paths_.root = now;
+    say("the run's folder is now " + now.string());
+    try {
+      plugin_.wait_for_save();
+    } catch (const CheckpointError&) {
+      // It was being written under the old name.
+    }
+    plugin_.rescue_to(paths_.checkpoints());
+    return is_save_due_ = true;
+  }
+
+  /// Collective. A save that fails because the folder has been renamed does not end the run.
+  void wherever_the_folder_is(const std::function<void()>& work) {
+    try {
+      work();
+    } catch (const CheckpointError&) {
+      if (!follow_folder()) throw;
+    }
+  }
+
+  void save(std::optional<double> loss, bool background) {
+    world_.on_main([&] { log_->sync(); });
+    // By its name, a folder that is renamed just now would be made anew.
+    const RunPaths folder{folder_ != nullptr && !is_folder_gone_ ? folder_->anchor() : paths_.root};
+    const SaveOptions options{
+        .keep_last = static_cast<int>(settings_.keep), .metric = loss, .background = background};
+    do {
+      is_save_due_ = false;
+      saving_ = true;
+      wherever_the_folder_is([&] { checkpoint_ = plugin_.save(folder.checkpoints(), options); });
+    } while (is_save_due_);
   }
 
   void log_step(const std::string& json) {
@@ -150,9 +195,10 @@ class Trainer {
     // The untrained model's sample is what the later ones are judged against.
     const bool sampling =
         is_due(settings_.sample_every) || (step == 0 && settings_.sample_every > 0);
-    const bool saving = stopping_ || is_due(settings_.save_every);
-    if (!validating && !sampling && !saving) return;
+    is_save_due_ = is_save_due_ || stopping_ || is_due(settings_.save_every);
+    if (!validating && !sampling && !is_save_due_) return;
     plugin_.synchronize();
+    follow_folder();
 
     Record values;
     if (validating) validate(values);
@@ -164,15 +210,8 @@ class Trainer {
     // Equal, if a rescue came between this and the save.
     const bool is_best = loss && *loss <= best_loss_;
     if (is_best) best_loss_ = *loss;
-    if (is_best || saving) {
-      world_.on_main([&] { log_->sync(); });
-      saving_ = true;
-      // Later losses must beat the best one, so that must not be lost.
-      checkpoint_ =
-          plugin_.save(paths_.checkpoints(), {.keep_last = static_cast<int>(settings_.keep),
-                                              .metric = loss,
-                                              .background = !is_done() && !is_best});
-    }
+    // Later losses must beat the best one, so that must not be lost.
+    if (is_best || is_save_due_ || stopping_) save(loss, !is_done() && !is_best);
     if (sampling && !is_done()) write_report();
   }
 
@@ -229,6 +268,12 @@ class Trainer {
 
   void finish() {
     plugin_.wait_for_save();
+    if (is_folder_gone_) {
+      throw Error(c10::str("the run's folder was deleted, or moved to another disk. Step ",
+                           plugin_.steps(), " is saved in ", paths_.checkpoints().string(),
+                           "; move it into the run's checkpoints, and give --resume"));
+    }
+    follow_folder();
     write_report();
     const auto late_skips =
         at::scalar_tensor(static_cast<int64_t>(corpus_.late_skips()), at::kLong);
@@ -243,8 +288,9 @@ class Trainer {
             ? c10::str("the run is already at step ", step, "; raise --steps to go on")
             : c10::str("finished at step ", step));
     if (replica_.replays() > 0) say(c10::str(replica_.replays(), " passes on rank 0 were replays"));
-    if (checkpoint_) say("checkpoint: " + checkpoint_->string());
-    if (sample_) say("sample:     " + sample_->string());
+    if (checkpoint_)
+      say("checkpoint: " + (paths_.checkpoints() / checkpoint_->filename()).string());
+    if (sample_) say("sample:     " + (paths_.samples() / sample_->filename()).string());
     if (has_report_) say("report:     " + paths_.report().string());
   }
 
@@ -252,6 +298,7 @@ class Trainer {
   const Settings& settings_;
   const Corpus& corpus_;
   RunPaths paths_;
+  const RunFolder* folder_;
   Console& console_;
   Batches batches_;
   Replica replica_;
@@ -266,6 +313,8 @@ class Trainer {
   bool stopping_ = false;
   bool has_report_ = false;
   bool saving_ = false;
+  bool is_save_due_ = false;
+  bool is_folder_gone_ = false;
   std::string rescued_line_;
   Seconds waited_{};
   std::optional<fs::path> checkpoint_, sample_;
@@ -327,16 +376,18 @@ void train(const World& world, const RunPaths& paths, StartMode mode, const Opti
   if (refusal = world.broadcast(refusal); !refusal.empty()) throw UsageError(refusal);
   stored = world.broadcast(stored);
   const Settings settings = run_settings(stored, world.broadcast(inherited), given, paths, world);
-  const auto corpus =
-      open_corpus(world, settings, [&console](const std::string& line) { console.warn(line); });
+  const auto corpus = open_corpus(world, settings, console.warnings());
   if (world.is_main()) console.say(corpus->summary());
 
   // On a GPU, PyTorch's convolutions use TF32 by default. Ours are matrix products, which do not.
   at::globalContext().setAllowTF32CuBLAS(true);
-  Trainer trainer(world, settings, *corpus, paths, console, std::move(start));
+  Trainer trainer(world, settings, *corpus, paths, folder ? &*folder : nullptr, console,
+                  std::move(start));
   if (mode == StartMode::resume || !stored.empty()) trainer.resume();
   // Nothing in the folder changes until the settings, the data and the checkpoint have proved good.
-  world.on_main([&] { folder->begin(to_config(settings), corpus->held_out_names()); });
+  world.on_main([&] {
+    folder->begin(to_config(settings), corpus->held_out_names(), corpus->skipped_names());
+  });
   trainer.run();
 }
 

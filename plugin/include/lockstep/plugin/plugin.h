@@ -310,6 +310,9 @@ class Plugin {
   /// always call it. One rank may do so alone unless the masters are sharded; it is then
   /// collective. Inside swap_in() it gives the average.
   StateDict weights(const CallSite& site = {});
+  /// Text that goes with the weights, such as what is needed to use them. From now on it is the
+  /// `__metadata__` of each export, and of each checkpoint's model.safetensors.
+  void set_metadata(std::map<std::string, std::string> text);
   /// Writes weights() as safetensors, atomically, under the same rule. Each rank that calls it
   /// writes, or only rank 0 when the masters are sharded. A tied weight has only its first name.
   void export_weights(const std::filesystem::path& file, const CallSite& site = {});

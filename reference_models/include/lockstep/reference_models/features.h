@@ -4,6 +4,9 @@
 
 namespace lockstep::reference_models {
 
+/// Lossy codecs overshoot full scale a little; unscaled integers in a file of floats, by far.
+inline constexpr double kLoudestPeak = 16;
+
 /// Audio [samples] or [batch, samples], with its mel [mels, frames] or [batch, mels, frames].
 struct Example {
   at::Tensor audio;

@@ -75,6 +75,8 @@ struct ModelConfig {
   int64_t early_every = 4;
   int64_t early_size = 2;
   int64_t kernel = 3;
+  /// Odd flows keep the second half of the channels, as in the authors' glow_old.py.
+  bool alternate_halves = false;
 
   AudioConfig audio{};
   Upsampling upsampling = Upsampling::random;
@@ -87,6 +89,9 @@ struct ModelConfig {
 
   /// Throws UsageError, naming the setting, if no model has this shape.
   void check() const;
+
+  /// About how many it has: those of the large convolutions.
+  int64_t parameters() const;
 
   /// `audio`, with values in place of the defaults that depend on other settings.
   AudioConfig resolved_audio() const;

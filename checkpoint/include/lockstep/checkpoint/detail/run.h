@@ -98,6 +98,8 @@ class Run {
   TrainingState training{work, engine};
   /// Of a plugin that has shares.
   std::optional<StateHooks> shares;
+  /// Plugin::set_metadata().
+  std::map<std::string, std::string> metadata;
   /// How often weights were loaded.
   std::int64_t loads = 0;
   bool half_loaded = false;

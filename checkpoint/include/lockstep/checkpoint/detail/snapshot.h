@@ -45,6 +45,8 @@ struct Snapshot {
   /// Each is dense.
   std::vector<at::Tensor> memory;
   std::map<std::string, std::string> values;
+  /// For the header of model.safetensors.
+  std::map<std::string, std::string> metadata;
   /// SaveOptions::link_frozen.
   bool link_frozen = false;
 };

@@ -49,7 +49,9 @@ std::filesystem::path temporary_in(const std::filesystem::path& folder);
 /// cannot be had, it gets no access.
 void copy_access(const std::filesystem::path& model, const std::filesystem::path& path);
 
-/// A file that is written under another name, and takes its target's place and access in commit().
+/// A file that takes its target's place and access in commit(). Until then it has no name, so even
+/// a kill leaves nothing behind, or else a hidden one where the file system needs that, as NFS
+/// does.
 class FileReplacement {
  public:
   explicit FileReplacement(const std::filesystem::path& target);
@@ -64,7 +66,9 @@ class FileReplacement {
 
  private:
   std::filesystem::path target_;
+  std::filesystem::path hidden_;
   std::filesystem::path draft_;
+  int descriptor_;
 };
 
 }  // namespace lockstep::detail

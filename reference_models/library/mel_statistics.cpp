@@ -1,9 +1,7 @@
-#include "data/mel_statistics.h"
+#include "mel_statistics.h"
 
 #include <algorithm>
 #include <cmath>
-
-#include "text.h"
 
 namespace lockstep::vocoder {
 namespace {
@@ -41,22 +39,23 @@ std::optional<MelStatistics> MelTally::statistics() const {
   return MelStatistics{mean, std::sqrt(std::max(squares_ / count_ - mean * mean, 0.0))};
 }
 
-std::optional<std::string> scale_doubt(const MelStatistics& given,
+std::optional<std::string> scale_doubt(const std::optional<MelStatistics>& given,
                                        const std::optional<MelStatistics>& trained,
                                        reference_models::Architecture architecture) {
+  if (!given) return std::nullopt;
   const bool waveglow = architecture == reference_models::Architecture::WaveGlow;
   const MelStatistics usual = trained.value_or(waveglow ? kWaveGlowSpeech : kFloWaveNetSpeech);
-  const auto [narrower, wider] = std::minmax(given.deviation, usual.deviation);
-  if (std::abs(given.mean - usual.mean) <= usual.deviation && wider <= narrower * kWidestRatio) {
+  const auto [narrower, wider] = std::minmax(given->deviation, usual.deviation);
+  if (std::abs(given->mean - usual.mean) <= usual.deviation && wider <= narrower * kWidestRatio) {
     return std::nullopt;
   }
   return c10::str(
-      "its values have a mean of ", fixed(given.mean, 2), " and a deviation of ",
-      fixed(given.deviation, 2), ", far from the ", fixed(usual.mean, 2), " and ",
+      "its values have a mean of ", fixed(given->mean, 2), " and a deviation of ",
+      fixed(given->deviation, 2), ", far from the ", fixed(usual.mean, 2), " and ",
       fixed(usual.deviation, 2), trained ? " of the training mels" : " of usual speech",
       ". A mel on another scale gives noise, so undo any normalisation: the model takes ",
       waveglow ? "natural logarithms of magnitudes" : "decibels scaled to between 0 and 1",
-      ", as docs/vocoder-inputs.md defines");
+      ", as docs/vocoder-files.md defines");
 }
 
 }  // namespace lockstep::vocoder

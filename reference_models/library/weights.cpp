@@ -2,6 +2,8 @@
 
 #include <lockstep/core/error.h>
 
+#include <algorithm>
+
 namespace lockstep::vocoder {
 namespace {
 
@@ -88,13 +90,57 @@ void unfold_weight_norm(const std::string& parameter, Tensors& weights) {
   }
 }
 
+/// Where all of the convolutions `parts` exist, they become the rows of `whole`. Weight
+/// normalisation goes row by row, so no value changes.
+void join_rows(const std::vector<std::string>& parts, const std::string& whole, Tensors& weights) {
+  for (const char* name : {".weight_g", ".weight_v", ".weight", ".bias"}) {
+    const auto is_there = [&](const std::string& part) { return weights.contains(part + name); };
+    if (parts.empty() || !std::ranges::all_of(parts, is_there)) continue;
+    std::vector<at::Tensor> rows;
+    for (const std::string& part : parts) {
+      rows.push_back(weights.extract(part + name).mapped());
+      if (rows.back().dim() == 0 || rows.back().sizes() != rows[0].sizes()) {
+        throw UsageError(c10::str("the weight ", part, name, " has the shape ", rows.back().sizes(),
+                                  ", which does not fit the others of its flow"));
+      }
+    }
+    if (!weights.emplace(whole + name, at::cat(rows)).second)
+      throw UsageError(whole + name + " is there twice, in two of WaveGlow's layouts");
+  }
+}
+
+/// NVIDIA's files may have a `cond_layers.N` for each layer, and `res_layers.N` apart from
+/// `skip_layers.N`.
+void join_waveglows_layers(Tensors& weights) {
+  const WeightShapes shapes(weights);
+  for (int64_t k = 0, flows = shapes.count("WN"); k < flows; ++k) {
+    const auto layer = [k](const char* list, int64_t n) {
+      return c10::str("WN.", k, ".", list, ".", n);
+    };
+    const int64_t layers = shapes.count(c10::str("WN.", k, ".in_layers"));
+    std::vector<std::string> conditions;
+    for (int64_t n = 0; n < layers; ++n) {
+      conditions.push_back(layer("cond_layers", n));
+      std::vector parts{layer("skip_layers", n)};
+      if (n + 1 < layers) parts.insert(parts.begin(), layer("res_layers", n));
+      join_rows(parts, layer("res_skip_layers", n), weights);
+    }
+    join_rows(conditions, c10::str("WN.", k, ".cond_layer"), weights);
+    // Nothing reads the last layer's residual.
+    for (const char* name : {".weight_g", ".weight_v", ".weight", ".bias"})
+      weights.erase(layer("res_layers", layers - 1) + name);
+  }
+}
+
 }  // namespace
 
 Tensors with_plain_names(const Tensors& weights) {
   Tensors renamed;
   for (const auto& [wrapped, tensor] : weights) {
     std::string name = wrapped;
-    while (name.starts_with("module.") || name.starts_with("_orig_mod.")) {
+    // Apex's network_to_half() makes the model the second of a Sequential.
+    while (name.starts_with("module.") || name.starts_with("_orig_mod.") ||
+           name.starts_with("1.")) {
       name.erase(0, name.find('.') + 1);
     }
     if (const size_t at = name.find("parametrizations.weight.original"); at != std::string::npos) {
@@ -102,6 +148,7 @@ Tensors with_plain_names(const Tensors& weights) {
     }
     if (!renamed.emplace(name, tensor).second) throw UsageError(name + " is there twice");
   }
+  join_waveglows_layers(renamed);
   return renamed;
 }
 

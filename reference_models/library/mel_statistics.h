@@ -4,7 +4,7 @@
 
 #include <optional>
 
-#include "arguments.h"
+#include "values.h"
 
 namespace lockstep::vocoder {
 
@@ -31,7 +31,7 @@ class MelTally {
 
 /// Why `given` seems to be on another scale than the model's, or nothing. Where the mels that it
 /// was `trained` on are unknown, those of speech at a usual level stand in.
-std::optional<std::string> scale_doubt(const MelStatistics& given,
+std::optional<std::string> scale_doubt(const std::optional<MelStatistics>& given,
                                        const std::optional<MelStatistics>& trained,
                                        reference_models::Architecture architecture);
 

@@ -4,14 +4,13 @@
 
 #include <map>
 
-#include "text.h"
-
 namespace lockstep::vocoder {
 
 using Tensors = std::map<std::string, at::Tensor>;
 
-/// Undoes what PyTorch's wrappers do to names: the `module.` and `_orig_mod.` prefixes, and the
-/// names of its newer weight normalisation.
+/// Undoes what PyTorch's wrappers do to names: the `module.`, `module.1.` and `_orig_mod.`
+/// prefixes, and the names of its newer weight normalisation. Brings WaveGlow's earlier layouts
+/// into its last.
 Tensors with_plain_names(const Tensors& weights);
 
 /// The shape of the model that has these weights. Throws UsageError if they are neither model's.

@@ -1,4 +1,4 @@
-#include "data/mel_source.h"
+#include "data/mel_files.h"
 
 #include <algorithm>
 
@@ -74,6 +74,11 @@ bool is_npy(std::string_view name) {
   return lowercase(name).ends_with(".npy");
 }
 
+bool is_pytorch_mel(std::string_view name) {
+  const std::string lower = lowercase(name);
+  return lower.ends_with(".pt") || lower.ends_with(".pth");
+}
+
 std::unique_ptr<MelSource> open_recording(const fs::path& path,
                                           const reference_models::ModelConfig& model, bool scale) {
   try {
@@ -84,8 +89,18 @@ std::unique_ptr<MelSource> open_recording(const fs::path& path,
 }
 
 std::unique_ptr<MelSource> open_mel(const fs::path& path,
-                                    const reference_models::ModelConfig& model) {
-  return is_npy(path.native()) ? open_npy(path, model) : open_recording(path, model);
+                                    const reference_models::ModelConfig& model, MelLayout layout) {
+  if (!is_npy(path.native()) && !is_pytorch_mel(path.native())) return open_recording(path, model);
+  try {
+    if (is_pytorch_mel(path.native()))
+      throw UsageError(
+          "only PyTorch reads it; convert a mel with `lockstep-convert IN.pt OUT.npy`");
+    auto mel = open_npy(path, model, layout);
+    mel->survey(model.architecture);
+    return mel;
+  } catch (const UsageError& problem) {
+    throw UsageError("cannot use " + path.string() + ": " + problem.what());
+  }
 }
 
 }  // namespace lockstep::vocoder

@@ -1,6 +1,7 @@
 #include "saved_model.h"
 
 #include <lockstep/checkpoint/detail/checkpoint_files.h>
+#include <lockstep/checkpoint/detail/saved_files.h>
 #include <lockstep/core/detail/prefixes.h>
 #include <lockstep/plugin/safetensors.h>
 #include <lockstep/plugin/saved.h>
@@ -8,8 +9,7 @@
 #include <fstream>
 #include <nlohmann/json.hpp>
 
-#include "settings.h"
-#include "training/run_folder.h"
+#include "notes.h"
 #include "weights.h"
 
 namespace lockstep::vocoder {
@@ -18,7 +18,7 @@ namespace {
 SavedModel build_model(const Tensors& named, const OptionValues& notes, const fs::path& source) {
   try {
     const Tensors weights = with_plain_names(named);
-    auto model = reference_models::make_vocoder(with_unseen_options(infer_model(weights), notes));
+    auto model = reference_models::make_vocoder(with_notes(infer_model(weights), notes));
     assign_weights(*model, weights);
     return {model, source, MelStatistics::from(notes)};
   } catch (const UsageError& error) {
@@ -28,9 +28,10 @@ SavedModel build_model(const Tensors& named, const OptionValues& notes, const fs
 
 /// In order of preference.
 std::vector<fs::path> candidate_checkpoints(const ModelChoice& choice) {
-  const fs::path in_run = RunPaths{choice.path}.checkpoints();
+  const fs::path in_run = choice.path / kCheckpoints;
   std::error_code error;
-  const fs::path root = fs::is_directory(in_run, error) ? in_run : choice.path;
+  const bool is_run = fs::is_directory(in_run, error) || fs::is_symlink(in_run, error);
+  const fs::path root = is_run ? in_run : choice.path;
   auto checkpoints = list_saved(root);
   if (checkpoints.empty()) {
     throw UsageError("there is no checkpoint in " + choice.path.string() +
@@ -55,39 +56,19 @@ SavedModel load_checkpoint(const fs::path& checkpoint, bool average) {
   return build_model(state.tensors, state_named(kRunState).values, checkpoint);
 }
 
-SavedModel load_from_folder(const ModelChoice& choice, Console& console) {
+SavedModel load_from_folder(const ModelChoice& choice, const Log& warn) {
   const auto checkpoints = candidate_checkpoints(choice);
   for (size_t n = 0; n + 1 < checkpoints.size(); ++n) {
     try {
       return load_checkpoint(checkpoints[n], choice.average);
     } catch (const CheckpointError& error) {
-      console.warn(std::string(error.what()) + "; taking the checkpoint before");
+      warn(std::string(error.what()) + "; taking the checkpoint before");
     }
   }
   return load_checkpoint(checkpoints.back(), choice.average);
 }
 
-/// torch.save writes a ZIP archive; before PyTorch 1.6 it wrote a pickle that starts with a magic
-/// number.
-bool is_pytorch_file(const fs::path& file) {
-  std::string magic(4, '\0');
-  if (fs::is_regular_file(file)) std::ifstream(file, std::ios::binary).read(magic.data(), 4);
-  return magic == "PK\3\4" || (magic[0] == '\x80' && magic.ends_with("\x8a\x0a"));
-}
-
-constexpr const char* kConversion =
-    R"( was written by torch.save, and only PyTorch can read it. Convert it to safetensors with the following, its name in place of FILE:
-
-python - FILE weights.safetensors <<'END'
-import sys, torch, safetensors.torch
-saved = torch.load(sys.argv[1], map_location="cpu")
-weights = saved.get("state_dict", saved)
-safetensors.torch.save_file({k: v.contiguous() for k, v in weights.items()}, sys.argv[2])
-END
-
-For a whole pickled model, or one with another sample rate or hop, see docs/vocoder-inputs.md)";
-
-/// The notes of a checkpoint's model.safetensors are in the manifest beside it.
+/// Checkpoints of formats 1 and 2 have the notes only in their manifest.
 OptionValues notes_beside(const fs::path& file) {
   if (file.filename() != "model.safetensors") return {};
   const auto manifest =
@@ -101,28 +82,30 @@ OptionValues notes_beside(const fs::path& file) {
   return notes;
 }
 
-SavedModel load_file(const fs::path& file, Console& console) {
-  StateDict state;
-  try {
-    state = read_safetensors(file);
-  } catch (const CheckpointError&) {
-    if (is_pytorch_file(file)) throw UsageError(file.string() + kConversion);
-    throw;
-  }
-  state.values.merge(notes_beside(file));
-  SavedModel saved = build_model(state.tensors, state.values, file);
+SavedModel load_file(const fs::path& file, const Log& warn) {
+  const StateDict state = read_safetensors(file);
+  OptionValues notes;
+  for (const auto& [key, value] : state.values) notes[option_name(key)] = value;
+  notes.merge(notes_beside(file));
+  SavedModel saved = build_model(state.tensors, notes, file);
   const auto& shape = saved.model->config();
-  if (shape.upsampling == reference_models::Upsampling::fixed && !state.values.contains("prior")) {
+  if (shape.upsampling == reference_models::Upsampling::fixed && !notes.contains("prior")) {
     throw UsageError(file.string() +
                      " has lost the metadata with its prior and audio settings; make it with "
                      "lockstep-vocoder export, and keep the metadata if you save it again");
   }
   std::string assumed;
-  for (const auto& [name, value] : unseen_options(shape)) {
-    if (!state.values.contains(name)) assumed += c10::str(" --", name, ' ', value);
+  for (const auto& [name, value] :
+       notes_of({.architecture = shape.architecture, .audio = shape.audio})) {
+    if (!notes.contains(name)) assumed += c10::str(" --", name, ' ', value);
   }
+  const bool is_oldest = std::ranges::any_of(state.tensors, [](const auto& weight) {
+    return weight.first.find(".skip_layers.") != std::string::npos;
+  });
+  if (is_oldest && !notes.contains("class") && !notes.contains("alternate-halves"))
+    assumed += " --alternate-halves false, which is wrong for a model of glow_old.py";
   if (!assumed.empty()) {
-    console.say(file.string() + " does not say how it was trained; assuming" + assumed);
+    warn(file.string() + " does not say how it was trained; assuming" + assumed);
   }
   return saved;
 }
@@ -131,24 +114,24 @@ SavedModel load_file(const fs::path& file, Console& console) {
 
 OptionValues model_notes(const reference_models::ModelConfig& shape,
                          const std::optional<MelStatistics>& statistics) {
-  OptionValues notes = unseen_options(shape);
+  OptionValues notes = notes_of(shape);
   if (statistics) notes.merge(statistics->stored());
   return notes;
 }
 
-SavedModel load_model(const ModelChoice& choice, Console& console) {
+SavedModel load_model(const ModelChoice& choice, const Log& warn) {
   std::error_code error;
   const auto status = fs::status(choice.path, error);
   if (error) {
     throw UsageError("cannot read the weights " + choice.path.string() + ": " + error.message());
   }
   try {
-    if (fs::is_directory(status)) return load_from_folder(choice, console);
+    if (fs::is_directory(status)) return load_from_folder(choice, warn);
     if (choice.best || choice.average) {
       throw UsageError("--best and --average need a run, and " + choice.path.string() +
                        " is a file");
     }
-    return load_file(choice.path, console);
+    return load_file(choice.path, warn);
   } catch (const CheckpointError& unreadable) {
     throw UsageError(unreadable.what());
   }
@@ -161,6 +144,17 @@ void export_model(const SavedModel& saved, const fs::path& file) {
     state.tensors[parameter.key()] = parameter->detach();
   }
   write_safetensors(file, state);
+}
+
+bool is_export(const fs::path& file) {
+  try {
+    detail::SavedFiles files;
+    files.open_model(file);
+    return std::ranges::all_of(
+        notes_of({}), [&](const auto& note) { return files.state.values.contains(note.first); });
+  } catch (const CheckpointError&) {
+    return false;
+  }
 }
 
 }  // namespace lockstep::vocoder
