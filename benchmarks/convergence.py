@@ -1,4 +1,7 @@
-"""Trains with full and with compact state from the same seeds, and compares the held-out losses."""
+"""Trains with full and with compact state from the same seeds, and compares the held-out losses.
+
+The check holds if the mean difference is smaller than the range of the full runs' losses.
+"""
 
 import argparse
 import json

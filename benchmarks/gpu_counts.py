@@ -1,4 +1,10 @@
-"""Counts what a captured training step asks of a GPU, on the simulated one. Nothing is timed."""
+"""Counts what a captured training step asks of a GPU, on the simulated one. Nothing is timed.
+
+It traces one replay and its tail. The step is too large to interpret whole, so SAMPLED_BLOCKS
+evenly spread blocks of each launch run, and their bytes are scaled to the whole grid. Matrix
+products are not computed. The numbers of blocks and nodes are exact. It needs about 12 GB of
+memory.
+"""
 
 import argparse
 import json
@@ -58,6 +64,10 @@ def is_aligned(tensor: Work) -> bool:
 
 
 def summarize(trace: list[Work]) -> dict[str, float]:
+    """Blocks and wide accesses are those of our own kernels, the tail's included.
+
+    `elementwise_gigabytes` leaves out the tail, the products, and the sums that a product adds to.
+    """
     marks = [place for place, work in enumerate(trace) if operator_of(work) == MARK]
     if len(marks) != 3:
         raise WorkerError(f"the trace has {len(marks)} marks, and should have 3")

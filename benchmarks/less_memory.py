@@ -34,6 +34,8 @@ def recompute_time(key: str, bench: Bench) -> Results:
 
 
 def recompute_clip(key: str, bench: Bench) -> Results:
+    """What each further clip adds to the peak, from new processes with three clips and with one."""
+
     def per_clip(recompute: bool) -> float:
         one, three = (peak_bytes(paper_step(bench, recompute, clips), 2) for clips in (1, 3))
         return (three - one) / 2
@@ -48,7 +50,10 @@ def recompute_clip(key: str, bench: Bench) -> Results:
 
 
 def sharded_state(form: dict[str, bool], key: str, bench: Bench) -> Results:
-    """What the fullest of 8 ranks holds at O2, in bytes a parameter."""
+    """What the fullest of 8 ranks holds at O2, in bytes a parameter.
+
+    The `_resident` twin is the second step's peak resident size, less that before the model.
+    """
     job: dict[str, Any] = {"model": PAPER, "shard_gradients": True, "device": "cpu"} | form
     sample = interleave({"": bench.contender("lockstep", "state", 8, **job)}, 1, 1)[""][0]
     return {
@@ -58,6 +63,7 @@ def sharded_state(form: dict[str, bool], key: str, bench: Bench) -> Results:
 
 
 def traffic(key: str, bench: Bench) -> Results:
+    """A step's TCP bytes, heartbeats included, over those of an all-reduce of its gradients."""
     job = {"model": PAPER, "shard_gradients": True, "device": "cpu"}
     samples = bench.race({"": bench.contender("lockstep", "traffic", 2, **job)}, 3)[""]
     amounts = {name: column(samples, name) for name in ("step_bytes", "all_reduce_bytes")}
@@ -65,6 +71,11 @@ def traffic(key: str, bench: Bench) -> Results:
 
 
 def sharded_step(peer: str, key: str, bench: Bench) -> Results:
+    """All sides compute in bf16, keep fp32 masters, clip by the global norm and use a fused Adam.
+
+    A processor without bf16 instructions emulates every side's products, which draws the ratio
+    towards 1.
+    """
     job = {"width": TRANSFORMER_WIDTH, "half": True, "shard_gradients": True}
     side = partial(bench.contender, workload="stock_layers", ranks=bench.ranks, **job)
     contenders = {"lockstep": side("lockstep"), peer: side(peer)}

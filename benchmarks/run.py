@@ -1,4 +1,13 @@
-"""Times Lockstep beside PyTorch and stock LibTorch, and writes summary.json and summary.md."""
+"""Times Lockstep beside PyTorch and stock LibTorch, and writes summary.json and summary.md.
+
+A tail is the end of a step on one rank, from loss-scaled gradients to new weights: it unscales,
+checks, clips, runs Adam and clears. A step is forward, backward with its reduction, clipping and
+Adam, on 2 ranks with one clip each. Each rank has one thread. A speed-up is the peer's time over
+Lockstep's in the same round.
+
+PyTorch runs the model in peer/flowavenet.py, as peer/wrappers.py sets it up. Stock LibTorch runs
+our own C++ model, so the keys that end in _vs_libtorch show what the plugin alone gains.
+"""
 
 import argparse
 import json
@@ -52,6 +61,10 @@ def bandwidth(tails: list[Sample], memory: list[Sample]) -> dict[str, Any]:
 
 
 def tail(key: str, model: dict[str, int], half: bool, bench: Bench) -> Results:
+    """On a GPU a tail starts on an idle device, so its time includes the host's bookkeeping.
+
+    Training hides that behind backward, so the `queued` keys time the tail behind other work.
+    """
     sides = ["lockstep", "pytorch"] + ([] if half else ["libtorch"])
     contenders = {side: bench.contender(side, "tail", model=model, half=half) for side in sides}
     if key == "tail_paper_fp32":
@@ -120,6 +133,11 @@ def product_fraction(steps: list[Sample], half: bool, bench: Bench) -> dict[str,
 
 
 def step(key: str, model: dict[str, int], frames: int, half: bool, bench: Bench) -> Results:
+    """`step_host_bound` has almost no arithmetic, so it stands in for the host of a GPU.
+
+    `overlap_fraction` is the share of the gradients' bytes whose last send began before the last
+    gradient was computed. Peak memory on a CPU is the resident size, libraries included.
+    """
     overlap = key == "step_paper_fp32" and bench.ranks > 1
     job = {"model": model, "frames": frames, "half": half, "overlap": overlap}
     sides = ["pytorch", "lockstep", "libtorch"] + (["compiled"] if model is SMALL else [])
@@ -205,6 +223,8 @@ def operators(bench: Bench) -> Results:
 
 
 def overheads(bench: Bench) -> Results:
+    """The control channel is timed with one tiny tensor, and the bookkeeping with many."""
+
     def tensors(count: int) -> Contender:
         return bench.contender("lockstep", "bookkeeping", bench.ranks, tensors=count)
 
@@ -227,7 +247,10 @@ def overheads(bench: Bench) -> Results:
 
 
 def state(bench: Bench) -> Results:
-    """What the fullest rank holds between steps at O2, in bytes a parameter."""
+    """What the fullest rank holds between steps at O2, in bytes a parameter.
+
+    That is the growth of its heap from building the `paper` model and stepping it with Adam.
+    """
     results = {}
     for name, ranks, form in (
         ("unsharded", 2, {}),

@@ -16,6 +16,7 @@ WAIT_LIMIT_SECONDS = 120
 
 
 def shares_time(key: str, per_rank: int, bench: Bench) -> Results:
+    """A step with shares, over one that accumulates as many micro-batches without them."""
     step = partial(bench.contender, "lockstep", "step", bench.ranks, model=SMALL, frames=16)
     contenders = {
         "lockstep": step(accumulation_steps=per_rank),

@@ -43,6 +43,7 @@ def ddp(module: torch.nn.Module, job: dict[str, Any], device: torch.device) -> P
 
 
 def fsdp2(model: torch.nn.Module, job: dict[str, Any], device: torch.device) -> Phases:
+    """`one_group` shards only the root, which is faster but holds all gradients in backward."""
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
@@ -72,6 +73,7 @@ def sum_in_shared_memory(backend: Any) -> None:
 
 
 def zero2(model: torch.nn.Module, job: dict[str, Any], device: torch.device) -> Phases:
+    """On a CPU, `contiguous_gradients` and `check_grad_overflow` would both slow DeepSpeed down."""
     # Without LOCAL_SIZE, the operator takes the ranks to be on different hosts.
     os.environ.update(DS_ACCELERATOR=device.type, LOCAL_SIZE=os.environ["WORLD_SIZE"])
     import deepspeed

@@ -50,7 +50,8 @@ enum { LOCKSTEP_BUFFER = -1 };
 /* Makes a plugin that takes tensors until it is attached. */
 int lockstep_open(lockstep_world* world, lockstep_plugin** plugin);
 /* `tensor` points to an at::Tensor, and is not kept: the plugin holds the tensor itself. `group`
- * counts from 0 in the option "groups", or is LOCKSTEP_BUFFER for state that is not trained. */
+ * counts from 0 in the option "groups", or is LOCKSTEP_BUFFER for state that is not trained. A
+ * frozen parameter belongs in a group too, and a tied one may be added under each of its names. */
 int lockstep_add_tensor(lockstep_plugin* plugin, const char* name, const void* tensor, int group);
 /* Collective. Makes the optimizer, gives all ranks rank 0's values, and casts them. */
 int lockstep_attach(lockstep_plugin* plugin, const char* options);

@@ -154,6 +154,8 @@ std::vector<bool> Parameters::match_names(std::vector<NamedTensor> listed, const
   return seen;
 }
 
+/// If a module still lists the old tensor, this is a guess, which a backward that reaches that
+/// tensor takes back. See Note [Replacement].
 void Parameters::match_positions(const Keys& optimized) {
   for (std::size_t o = 0; o < positions_.size(); ++o) {
     const auto& groups = optimizers_[o].get().param_groups();

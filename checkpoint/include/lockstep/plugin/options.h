@@ -48,7 +48,8 @@ struct SaveOptions {
   /// the destructor, first wait for the write.
   bool background = false;
   /// Puts frozen parameters into a file of their own, which is a hard link to an earlier
-  /// checkpoint's for as long as they stay the same.
+  /// checkpoint's for as long as they stay the same. Damage to that file reaches all checkpoints
+  /// that share it.
   bool link_frozen = false;
 };
 

@@ -9,7 +9,9 @@
 namespace lockstep {
 
 /// What added state declares, so that one rank alone can save it after a fault. All but the first
-/// say that its `save` makes no collective call, and gives the same on all ranks.
+/// say that its `save` makes no collective call, and gives the same on all ranks. Live or settled
+/// state of more than 16 MiB must not change between two loops over an added sampler, or a rescue
+/// may hold only a part of that work.
 enum class Rescue : std::uint8_t {
   impossible,
   /// It is copied at the end of each step, and again at the next precision scope.

@@ -9,6 +9,10 @@
 namespace lockstep {
 
 /// Base of the errors that involve other ranks. Every live rank throws it.
+///
+/// A fault aborts pending transfers, so on a GPU an item() that was waiting may return garbage, and
+/// buffers or sharded weights may be spoilt in memory. None of that is saved. If the abort itself
+/// blocks for the heartbeat limit, the process logs that and exits with status 1.
 class DistributedError : public Error {
  public:
   DistributedError(const std::string& message, std::vector<int> ranks)

@@ -13,7 +13,8 @@ struct LaunchOptions {
   int ranks = 1;
   /// The program, which is looked up in PATH, and its arguments.
   std::vector<std::string> command{};
-  /// How many times all ranks are started again after a failure.
+  /// How many times all ranks are started again after a failure. LOCKSTEP_RESTART_COUNT tells the
+  /// ranks how many restarts there have been.
   int max_restarts = 0;
   /// Variables to add to the ranks' environment.
   std::map<std::string, std::string> environment{};
@@ -32,6 +33,9 @@ struct LaunchOptions {
 /// one launch at a time. Returns 0 when all ranks succeed, 2 when a rank refused its input with
 /// that status, 128 + N when signal N ended them, and otherwise 1. Throws UsageError for bad
 /// options or a program that cannot be run, and Error when the system refuses a process or a port.
+///
+/// Unless OMP_NUM_THREADS is set, the ranks share out the physical cores. Piped input goes to rank
+/// 0, and a terminal's to none. A child escapes if it starts a process group of its own.
 int launch(const LaunchOptions& options);
 
 }  // namespace lockstep::ddp

@@ -9,7 +9,9 @@ namespace lockstep::ddp {
 /// It has the options, tensors and members of torch::nn::BatchNorm1d, 2d and 3d.
 ///
 /// In training mode forward and backward are collective, and ranks may hold any number of samples,
-/// or none. Gradient buckets then leave only after backward.
+/// or none. Gradient buckets then leave only after backward. A rank without samples runs both on an
+/// empty batch, with `{.samples = 0}`. Inside Plugin::initialize() the layer sees only rank 0's
+/// batch.
 class SyncBatchNormImpl
     : public torch::nn::NormImplBase<1, SyncBatchNormImpl, torch::nn::BatchNormOptions> {
  public:

@@ -42,7 +42,8 @@ struct WorldOptions {
   /// but on a machine with InfiniBand NCCL chooses its own.
   std::string network_interface{};
   /// Set when a launcher already serves a TCPStore at `address` and `port`, as torchrun does.
-  /// Ranks then find rank 0 through this key of that store.
+  /// Ranks then find rank 0 through this key of that store. An elastic torchrun 2.11 takes in a new
+  /// node only with TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1.
   std::optional<std::string> launcher_store_key{};
   Limits limits{};
   /// Receives each log line, from any thread. Without it, or if it throws: standard error.

@@ -26,6 +26,9 @@ struct CaptureOptions {
 /// or does not do the same each time, that is logged and it goes on running eagerly. Afterwards the
 /// body is seldom called, so whatever changes must be one of its inputs. On a CPU the checks are
 /// the same, and a replay runs the body.
+///
+/// The body must not store tensors or count things on the host. The checks cannot see the arguments
+/// of a kernel that is launched without LibTorch's dispatcher.
 class Capture {
  public:
   /// From the inputs to the loss, followed by any other tensors that the host wants to see.

@@ -42,6 +42,10 @@ enum class Timing : std::uint8_t {
 /// are made by every rank in the same order, and throw what World's do. A bad argument, or a call
 /// at the wrong moment, throws UsageError. No call waits for the device unless it says so. Use a
 /// plugin from one thread at a time, but for autocast().
+///
+/// A TorchScript module is rewritten after its first runs, and then rounds differently. Autocast
+/// prevents that, but at O0 and O3 a resume repeats a script's bits only after
+/// torch::jit::setGraphExecutorOptimize(false).
 class Plugin {
  public:
   /// Collective. Checks that the ranks agree, or throws DivergenceError; gives all of them rank 0's
@@ -53,7 +57,8 @@ class Plugin {
   Plugin(const World& world, const Models& models, const Optimizers& optimizers,
          const PluginOptions& options = {}, const CallSite& site = {});
   /// Gives the parameters their fp32 values back, without communicating. Sharded masters and
-  /// moments are lost unless detach() came first.
+  /// moments are lost unless detach() came first. It does not look for new tensors, so call
+  /// detach() if the last thing that the host did was to replace one.
   ~Plugin();
   Plugin(const Plugin&) = delete;
   Plugin& operator=(const Plugin&) = delete;
@@ -101,7 +106,9 @@ class Plugin {
   at::Tensor cast_input(const at::Tensor& input) const;
 
   /// Collective. Runs data-dependent initialisation on rank 0, in a precision scope, and gives all
-  /// ranks its parameters and buffers. If `work` throws, the other ranks throw PeerError.
+  /// ranks its parameters and buffers. If `work` throws, the other ranks throw PeerError. `work`
+  /// should run no backward, since under autocast set_data() may change a parameter's type until
+  /// the scope ends. Keep a layer's "initialised" flag in a buffer, so that it is copied too.
   void initialize(const std::function<void()>& work, const CallSite& site = {});
 
   /// Which share of the step this rank computes in this micro-batch, for a loop without a sampler.
@@ -155,6 +162,10 @@ class Plugin {
   /// edits to gradients that were not final. Throws DivergenceError if the ranks' weights or
   /// options differ, and TrainingError at the limits `max_consecutive_skips` and
   /// `report_unused_at`.
+  ///
+  /// After an overflow, each element of a buffer that is not finite takes back its earlier value.
+  /// So write intended infinities in initialize(), or in place between a step and the next forward.
+  /// To leave a step out after finalize_gradients(), all ranks call zero_grad() in its place.
   StepResult step(const CallSite& site = {});
   /// Collective. The same for an optimizer that evaluates the loss by itself, as LBFGS does.
   /// `closure` runs forward and backward on this rank's share, and returns the loss. The optimizer
@@ -295,6 +306,10 @@ class Plugin {
   /// Collective. From now on, when a rank is lost, freezes or throws, a survivor saves the last
   /// completed step under `root` before its own call throws; or it logs why it cannot. Throws
   /// UsageError for added state that does not allow that.
+  ///
+  /// It holds what save() would have just before the next forward, but only the survivor's buffers
+  /// and generators. So the noise goes on exactly only if all ranks have one seed. On a GPU a fault
+  /// may take back the step that returned last.
   void rescue_to(const std::filesystem::path& root, const CallSite& site = {});
   /// Collective. Loads one checkpoint, or the newest under a root. It may come from any number of
   /// ranks and any opt level. Nothing changes unless all of it is sound and fits. If a load hook
@@ -303,6 +318,8 @@ class Plugin {
   /// Collective. Loads the checkpoint that was saved last under `root`, or returns nothing if there
   /// is none. It passes over those that are damaged, and logs that. It throws if all are, or if one
   /// does not fit, cannot be read, or has a newer format.
+  ///
+  /// Here and in load(), the saved learning rates replace the program's. Set new ones afterwards.
   std::optional<std::filesystem::path> resume(const std::filesystem::path& root,
                                               const CallSite& site = {});
 
@@ -334,7 +351,8 @@ class Plugin {
   /// Until the scope ends, the models hold their weights in fp32, with the masters' precision, for
   /// code that reads their memory. What is written or loaded then becomes the masters.
   /// Meanwhile the plugin's other calls throw UsageError. One rank may call it alone, as with
-  /// weights().
+  /// weights(). Give torch::load the rank's device, or each rank takes memory on the GPU that wrote
+  /// the file.
   Scope fp32_weights(const CallSite& site = {});
 
   /// Collective. Leaves the models and optimizers as plain fp32 LibTorch objects with the trained

@@ -55,7 +55,8 @@ struct Options {
   /// The type that gradients travel and are summed in: kFloat or kBFloat16. Default: their own.
   /// fp64 gradients always travel as they are.
   std::optional<c10::ScalarType> wire_dtype{};
-  /// At each step, buffers take the values of the lowest rank that ran a backward.
+  /// At each step, buffers take the values of the lowest rank that ran a backward. Turn it off for
+  /// large constant buffers, or for ones whose shapes differ between ranks.
   bool broadcast_buffers = true;
   /// Steps between comparisons of all of the replicas' weights, which wait for the device. The
   /// others compare a sample. 0: only the first step compares.
@@ -97,19 +98,28 @@ struct PluginOptions {
   std::int64_t max_consecutive_skips = 50;
   /// Receives each log line. Default: the World's log, or else standard error.
   std::function<void(const std::string&)> log{};
-  /// Each rank keeps and updates 1/N of the masters and moments. Only for fused optimizers.
+  /// Each rank keeps and updates 1/N of the masters and moments. Only for fused optimizers. No bit
+  /// changes, unless the host reads its weights, which then give their half values.
   bool shard_optimizer = false;
-  /// The same, and each keeps only 1/N of the gradients too, so `.grad` cannot be read or edited.
+  /// The same, and each keeps only 1/N of the gradients too, so `.grad` cannot be read or edited. A
+  /// rank still holds whole gradients for a while after a plain loss.backward(), with `shares`,
+  /// without `overlap`, and with collectives in its backward.
   bool shard_gradients = false;
   ddp::Options distributed{};
   /// Each loss is a sum over its samples, so a step adds up ranks and micro-batches.
   bool summed_loss = false;
-  /// Keeps each master as its bf16 weight and 2 more bytes, with fp32's precision.
+  /// Keeps each master as its bf16 weight and 2 more bytes, with fp32's precision. Ties round away
+  /// from zero, so the bits are not those of a run with full masters.
   bool compact_masters = false;
-  /// Keeps the moments of Adam, AdamW, SGD and LAMB in a byte each, but for small tensors.
+  /// Keeps the moments of Adam, AdamW, SGD and LAMB in a byte each, but for small tensors. In the
+  /// optimizer's state() such a moment is a 1-D tensor of bytes. The host may zero it, or put an
+  /// fp32 tensor of the parameter's shape in its place.
   bool compact_moments = false;
   /// Makes a step this many micro-batches over all ranks, and gives it the same bits on any number
   /// of them. It takes the place of `accumulation_steps`. 0: off.
+  ///
+  /// Each share starts from the step's buffers, and those of share 0 are kept. The host may set the
+  /// number of threads after attaching, but not to one that depends on the number of ranks.
   std::int64_t shares = 0;
 };
 

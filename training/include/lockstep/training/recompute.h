@@ -24,6 +24,9 @@ void run_recomputed(const std::vector<at::Tensor>& inputs, const std::function<v
 /// Whatever the body refers to must last until then, unchanged. So pass local variables as
 /// arguments, which are copied, or capture them by value. It throws UsageError, here or in the
 /// backward, for a body that it cannot repeat.
+///
+/// Effects on anything but tensors and generators happen twice. Autocast's cache and TorchScript's
+/// optimizer are off inside, so a body that would use either may round differently.
 template <typename Body, typename... Arguments>
 auto recompute(Body body, Arguments... arguments) {
   const auto call = [&] { return std::invoke(body, arguments...); };

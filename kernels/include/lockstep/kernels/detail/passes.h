@@ -18,7 +18,8 @@ using AddUp = std::function<void(const at::Tensor&)>;
 /// The two passes from gradients to new weights, on one device.
 ///
 /// Results have the same bits for any thread count and instruction set. On CUDA each call queues a
-/// fixed number of launches on the current stream and does not wait; it copies the table first.
+/// fixed number of launches on the current stream and does not wait; it copies the table first. A
+/// GPU sums norms in another order than a CPU.
 class Passes {
  public:
   explicit Passes(c10::Device device);
