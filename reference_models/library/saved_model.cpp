@@ -15,6 +15,8 @@
 namespace lockstep::vocoder {
 namespace {
 
+constexpr const char* kExporter = "exported-by";
+
 SavedModel build_model(const Tensors& named, const OptionValues& notes, const fs::path& source) {
   try {
     const Tensors weights = with_plain_names(named);
@@ -103,9 +105,10 @@ SavedModel load_file(const fs::path& file, const Log& warn) {
     return weight.first.find(".skip_layers.") != std::string::npos;
   });
   if (is_oldest && !notes.contains("class") && !notes.contains("alternate-halves"))
-    assumed += " --alternate-halves false, which is wrong for a model of glow_old.py";
+    assumed += " --alternate-halves false. That is wrong for a model of glow_old.py";
   if (!assumed.empty()) {
-    warn(file.string() + " does not say how it was trained; assuming" + assumed);
+    warn(file.string() + " does not say how it was trained; assuming" + assumed +
+         ". Store other values with `lockstep-convert --set NAME=VALUE`");
   }
   return saved;
 }
@@ -140,6 +143,7 @@ SavedModel load_model(const ModelChoice& choice, const Log& warn) {
 void export_model(const SavedModel& saved, const fs::path& file) {
   StateDict state{.values = model_notes(saved.model->config(), saved.statistics)};
   state.values["format"] = "pt";
+  state.values[kExporter] = "lockstep-vocoder";
   for (const auto& parameter : saved.model->named_parameters()) {
     state.tensors[parameter.key()] = parameter->detach();
   }
@@ -150,8 +154,7 @@ bool is_export(const fs::path& file) {
   try {
     detail::SavedFiles files;
     files.open_model(file);
-    return std::ranges::all_of(
-        notes_of({}), [&](const auto& note) { return files.state.values.contains(note.first); });
+    return files.state.values.contains(kExporter);
   } catch (const CheckpointError&) {
     return false;
   }

@@ -40,7 +40,7 @@ SavedModel load_model(const ModelChoice& choice, const Log& warn);
 /// `load_state_dict` accepts them.
 void export_model(const SavedModel& saved, const fs::path& file);
 
-/// Whether `file` has weights with all of their notes, as those that we write do.
+/// Whether export_model() wrote `file`.
 bool is_export(const fs::path& file);
 
 }  // namespace lockstep::vocoder

@@ -14,8 +14,8 @@ add_library(lockstep_vocoder_program STATIC
   output/chart.cpp output/console.cpp output/page.cpp output/sound_writer.cpp
   training/batches.cpp training/compare.cpp training/compare_report.cpp training/evaluation.cpp
   training/launch_marks.cpp training/replica.cpp training/run_folder.cpp training/run_log.cpp
-  training/run_report.cpp training/starting_weights.cpp training/step_lines.cpp training/stock.cpp
-  training/train.cpp)
+  training/run_report.cpp training/saves.cpp training/starting_weights.cpp training/step_lines.cpp
+  training/stock.cpp training/train.cpp)
 target_include_directories(lockstep_vocoder_program PUBLIC . ../library)
 target_include_directories(lockstep_vocoder_program
   SYSTEM PUBLIC "${LOCKSTEP_sndfile_INCLUDE_DIR}"

@@ -71,7 +71,10 @@ bool is_synthesis_input(std::string_view name) {
 /// A name must not promise another format than the file has.
 void check_extension(const fs::path& out, const std::vector<std::string>& allowed) {
   const std::string extension = lowercase(out.extension().native());
-  if (std::ranges::count(allowed, extension) > 0 || !is_synthesis_input(extension)) return;
+  // Not so in take.001, or in what mktemp makes.
+  const bool names_format = extension.size() <= 5 && extension != ".tmp" &&
+                            extension.find_first_not_of(".0123456789") != std::string::npos;
+  if (!names_format || std::ranges::count(allowed, extension) > 0) return;
   throw UsageError(c10::str("--out ends in ", extension,
                             ", which is not written here; give a name ", "that ends in ",
                             c10::Join(" or ", allowed)));

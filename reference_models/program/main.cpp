@@ -105,7 +105,11 @@ int compare_command(Arguments& arguments, std::vector<std::string> words, Consol
   const Settings settings = resolve_settings(
       with_tuned_defaults(take_settings(arguments),
                           launched.device && !device ? launched.device->type() : or_best(device)));
-  if (out) prepare_folder(*out);
+  const fs::path report = fs::path(out.value_or("")) / "comparison.html";
+  if (out) {
+    prepare_folder(*out);
+    require_own_report(report);
+  }
 
   if (const int started = launched.size; started == 1 && ranks > 1) {
     words[0] = fs::read_symlink("/proc/self/exe");
@@ -122,7 +126,6 @@ int compare_command(Arguments& arguments, std::vector<std::string> words, Consol
     if (!world.is_main()) return kSuccess;
     console.say_lines("\n" + comparison_text(comparison));
     if (out) {
-      const fs::path report = fs::path(*out) / "comparison.html";
       write_comparison_report(comparison, report);
       console.say("report: " + report.string());
     }

@@ -12,7 +12,7 @@ namespace stock = torch::optim;
 namespace fs = std::filesystem;
 
 /// A checkpoint knows an optimizer by its name alone. These are not fused, so they store their own
-/// archives, as the first release did for the two stock types.
+/// archives, as format 1 does for the two stock types.
 namespace archived {
 struct RMSprop : stock::RMSprop {
   using stock::RMSprop::RMSprop;

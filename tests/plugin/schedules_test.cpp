@@ -103,7 +103,7 @@ RANKS_TEST(Schedules, AResumedRunMayChangeItsFactor, .sizes = {1}) {
     EXPECT_EQ(run.rate(), initial * factor);
     run.plugin.save(rank.folder);
   }
-  // The first release stored only the initial rates.
+  // Format 1 has only the initial rates.
   Scheduled earlier(rank), run(rank);
   earlier.plugin.add_state("lr_schedule",
                            {[] {

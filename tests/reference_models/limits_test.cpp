@@ -52,6 +52,9 @@ TEST_F(Limits, AModelThatIsTooLargeIsNeverBuilt) {
   EXPECT_EQ(outcome.status, 2);
   EXPECT_THAT(outcome.errors, HasSubstr("more memory than is free"));
 
+  expect_refused("train --device cpu --batch-size 65536 --frames 8192 --out run",
+                 "a lower --batch-size");
+
   const auto estimate = [](Architecture architecture) {
     return static_cast<double>(ModelConfig::preset(architecture, "paper").parameters());
   };

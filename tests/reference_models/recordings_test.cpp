@@ -91,7 +91,7 @@ TEST_F(Recordings, SoundPastTheStatedEndIsRefusedInEveryFormat) {
     const std::string longer = contents(put_sound("b", noisy(2), 22050, format));
     EXPECT_EQ(refusal(longer), "accepted") << format;
     for (const std::string& joined : {brief + longer, longer + brief, longer + longer})
-      EXPECT_THAT(refusal(joined), ::testing::ContainsRegex("sox A B|its chain")) << format;
+      EXPECT_THAT(refusal(joined), ::testing::ContainsRegex("sox A B|one stream")) << format;
   }
   const std::string wav = contents(put_sound("clean.wav", noisy(1)));
   for (const auto& [riff, data] : {std::pair{16036U, 16000U}, {44136U, 16000U}, {43036U, 43000U}})
@@ -107,6 +107,34 @@ TEST_F(Recordings, TagsAndPaddingAfterTheSoundChangeNothing) {
         "ID3" + std::string{4, 0, 0, 0, 4, 0, 0} + art}) {
     EXPECT_TRUE(read_sound(put("x.wav", contents(clean) + tail)).equal(read_sound(clean)));
   }
+}
+
+TEST_F(Recordings, AnId3TagInFrontAndAW64ChunkBehindAreNoSound) {
+  const std::string tag = "ID3" + std::string{4, 0, 0, 0, 0, 0, 90} + std::string(90, 'x');
+  for (const int format : {SF_FORMAT_WAV, SF_FORMAT_AIFF, SF_FORMAT_FLAC, SF_FORMAT_W64}) {
+    const fs::path clean = put_sound("clean", chord(1, 24000), 24000, format | SF_FORMAT_PCM_16);
+    std::string chunk = "list" + std::string(4092, 'x');
+    chunk.replace(16, 8, std::string{0, 16, 0, 0, 0, 0, 0, 0});
+    const auto path = put("x", tag + contents(clean) + (format == SF_FORMAT_W64 ? chunk : ""));
+    EXPECT_TRUE(read_sound(path).equal(read_sound(clean))) << format;
+  }
+}
+
+TEST_F(Recordings, AHoleInAStreamIsNamed) {
+  at::manual_seed(0);
+  const auto sound = chord(8) + at::randn({8 * 22050}) * 0.02;
+  const std::string ogg = contents(put_sound("a", sound, 22050, SF_FORMAT_OGG | SF_FORMAT_VORBIS));
+  EXPECT_FALSE(is_cut(put("x", ogg + "TAG" + std::string(125, ' '))));
+  EXPECT_FALSE(is_cut(put("x", ogg.substr(0, ogg.rfind("OggS"))))) << "as ffmpeg ends a segment";
+  EXPECT_TRUE(is_cut(put("x", ogg.substr(0, ogg.size() - 100))));
+  for (const size_t at : {size_t{5000}, ogg.size() / 2})
+    EXPECT_TRUE(is_cut(put("x", std::string(ogg).replace(at, 9, 9, 'x')))) << at;
+
+  if (SF_INFO info{0, 22050, 1, kMp3Format, 0, 0}; sf_format_check(&info) == 0) return;
+  std::string mp3 = contents(put_sound("a", sound, 22050, kMp3Format));
+  mp3.erase(0, mp3.find(mp3.substr(0, 2), 2));
+  EXPECT_FALSE(is_cut(put("x", mp3 + std::string(5000, '\0'))));
+  EXPECT_TRUE(is_cut(put("x", mp3.replace(mp3.size() / 2, 4096, 4096, '\0'))));
 }
 
 TEST_F(Recordings, AnMp3FromAPipeOrFromSeveralFilesGivesAllOfItsSound) {

@@ -149,7 +149,16 @@ TEST_F(Resume, ARunWhoseFolderIsDeletedSavesAndStops) {
   const Outcome outcome = going.wait();
   EXPECT_EQ(outcome.status, 1);
   EXPECT_THAT(outcome.errors, HasSubstr("folder was deleted"));
-  EXPECT_EQ(list_saved(folder / "run/checkpoints").size(), 1);
+  EXPECT_THAT(succeed("train --device cpu --resume --steps 1 --out run").out,
+              HasSubstr("already at step"));
+}
+
+TEST_F(Resume, ALogThatAnEditorReplacesGoesOn) {
+  Process going(folder, command(train + "--steps 60 --out run"));
+  ASSERT_TRUE(going.wait_until([&] { return logged_steps() >= 1; })) << going.wait();
+  fs::rename(put("edited", ""), folder / "run/metrics.jsonl");
+  ASSERT_EQ(going.wait().status, 0);
+  EXPECT_THAT(column("run/metrics.jsonl", "step"), ::testing::Contains(60));
 }
 
 // The folder holds the first 3 steps of the run whose losses these are. Never write it again.

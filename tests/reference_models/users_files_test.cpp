@@ -41,6 +41,11 @@ TEST_F(UsersFiles, OnlyOurOwnResultsAreReplacedUnasked) {
   put("mine.npy", "predicted");
   expect_refused("mel --input clips/0.wav --out mine.npy", "mine.npy exists");
   for (int again = 0; again < 2; ++again) succeed("export --checkpoint w --out exported");
+  succeed("train" + kQuick + "--steps 1 --out run");
+  put("kept", last_weights("run"));
+  expect_refused("export --checkpoint w --out kept", "kept exists");
+  put("comparison.html", "mine");
+  expect_refused("compare --ranks 1 --device cpu --out .", "comparison.html exists");
 }
 
 TEST_F(UsersFiles, ARunReplacesNoneInAFolderThatIsNotARun) {
@@ -59,7 +64,7 @@ TEST_F(UsersFiles, AResultHasTheFormatThatItsNameSays) {
   EXPECT_LT(
       (read_sound(folder / "a.FLAC") - read_sound(folder / "a.wav")).abs().max().item<double>(),
       1.5 / 32768);
-  expect_refused(synthesize + "--input clips/8.wav --out a.mp3", ".wav or .flac");
+  expect_refused(synthesize + "--input clips/8.wav --out a.mp2", ".wav or .flac");
   expect_refused("mel --input clips/8.wav --out m.wav", "ends in .npy");
 }
 

@@ -1,4 +1,4 @@
-// Checkpoints that the first release wrote, which knew neither bare tensors nor replacement. Each
+// Checkpoints of format 1, which knows neither bare tensors nor replacement. Each
 // is of four steps of Adam on `points` [N, 6] and `alpha` [N, 1], which start with four rows. Its
 // added state "truth" holds the live tensors and their first moments.
 //

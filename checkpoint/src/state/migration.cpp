@@ -1,7 +1,7 @@
 // From what earlier releases stored to the present format and names. Nothing here has an effect.
 //
 // A loop with no module once had to leave its tensors unnamed, so they are stored as
-// "extra_parameter_N". The first release knew of no replacement: it stored a tensor that took
+// "extra_parameter_N". Format 1 knows of no replacement: it stores a tensor that took
 // another's place as one more parameter, beside the dead one. Formats 1 and 2 list groups and
 // gradient slots by position, and format 1 has RMSprop's and Adagrad's own archives.
 

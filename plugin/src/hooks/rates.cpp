@@ -61,7 +61,7 @@ Rates::Group Rates::take_loaded(std::size_t optimizer, std::size_t place) {
   if (found == loaded_.end()) return {kUnknown, kUnknown, 1};
   Group group = found->group;
   loaded_.erase(found);
-  // The first release stored only the bases.
+  // Format 1 has only the bases.
   if (std::isnan(group.factor)) group.written = real.options().get_lr();
   return group;
 }

@@ -142,6 +142,7 @@ AudioReader::AudioReader(const fs::path& path, int64_t rate)
   std::vector<float> block(kBlockValues);
   while (const int64_t frames = counter->read(block.data(), kBlockValues / counter->channels))
     stream_->stated += frames;
+  stream_->file->is_cut = counter->is_cut;
 }
 
 AudioReader::~AudioReader() = default;
@@ -162,7 +163,7 @@ int64_t AudioReader::file_rate() const {
 std::string AudioReader::warning() const {
   if (!stream_->file->is_cut) return "";
   return stream_->path.string() +
-         " is cut short, as by a copy that failed; using the part that is there";
+         " is cut short or damaged, so a part of its sound is missing; using the rest";
 }
 
 bool AudioReader::read(std::vector<float>& samples) {

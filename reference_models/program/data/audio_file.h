@@ -37,7 +37,7 @@ class AudioReader {
   int64_t file_rate() const;
 
   /// A line for the user if the file holds less audio than its header says; else empty.
-  /// Of an MP3, that is known only at the end.
+  /// That may be known only at the end.
   std::string warning() const;
 
   /// Appends the next block to `samples`. Returns false once nothing is left.

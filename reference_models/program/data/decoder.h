@@ -18,7 +18,7 @@ class Decoder {
   /// According to the header, if that says.
   std::optional<int64_t> frames;
   bool frames_are_estimated = false;
-  /// The header shows that a part of the file is missing.
+  /// A part of the file is missing. That may show only once it has been read.
   bool is_cut = false;
 };
 

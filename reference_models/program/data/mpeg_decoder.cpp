@@ -16,7 +16,8 @@ class MpegDecoder final : public Decoder {
                  0);
     if (mpg123_open(handle_.get(), path.c_str()) != MPG123_OK) return false;
     std::tie(rate, channels) = format();
-    // From here on, since at the start it would find frames in any file.
+    // Only now: junk may precede the first frame, but a search without limit finds one in any file.
+    mpg123_param(handle_.get(), MPG123_ADD_FLAGS, MPG123_NO_RESYNC, 0);
     mpg123_param(handle_.get(), MPG123_RESYNC_LIMIT, -1, 0);
     if (const int64_t length = mpg123_length(handle_.get()); length > 0) frames = length;
     long delay = -1;
@@ -32,11 +33,17 @@ class MpegDecoder final : public Decoder {
       status = mpg123_read(handle_.get(), values, count * frame_bytes, &bytes);
       if (status == MPG123_NEW_FORMAT && format() != std::pair(rate, channels)) {
         throw BadAudio(
-            "its rate or its channels change partway, as when files are joined; convert it with "
-            "`ffmpeg -i IN OUT.wav`");
+            "its rate or its channels change partway, as when files are joined or it is no MP3; "
+            "convert it with `ffmpeg -i IN OUT.wav`");
       }
       // The last frame of a cut file.
       if (status == MPG123_NEED_MORE || mpg123_errcode(handle_.get()) == MPG123_ERR_READER) break;
+      // What is neither a frame nor a tag is harmless if no more sound follows it.
+      if (status == MPG123_ERR && !std::exchange(has_gap_, true)) {
+        mpg123_param(handle_.get(), MPG123_REMOVE_FLAGS, MPG123_NO_RESYNC, 0);
+        continue;
+      }
+      is_cut = is_cut || (has_gap_ && bytes > 0);
       if (status == MPG123_ERR)
         throw BadAudio(c10::str("it is damaged (", mpg123_strerror(handle_.get()), ")"));
     }
@@ -51,6 +58,7 @@ class MpegDecoder final : public Decoder {
     return {hertz, count};
   }
 
+  bool has_gap_ = false;
   std::unique_ptr<mpg123_handle, decltype(&mpg123_delete)> handle_{mpg123_new(nullptr, nullptr),
                                                                    mpg123_delete};
 };

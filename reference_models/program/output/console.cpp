@@ -7,7 +7,7 @@ namespace {
 
 /// File names are the user's data. They must not drive the terminal, or pass for a line of ours.
 std::string as_one_line(std::string text) {
-  constexpr size_t kShownEnd = 4000;
+  constexpr size_t kShownEnd = 1000;
   if (text.size() > 2 * kShownEnd) text.replace(kShownEnd, text.size() - 2 * kShownEnd, " ... ");
   std::string line;
   for (size_t at = 0; at < text.size(); ++at) {

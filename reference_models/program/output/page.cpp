@@ -136,6 +136,13 @@ void Page::add_facts(const std::string& title, const Facts& facts) {
   add_card(title, html + "</div>", "wide");
 }
 
+bool Page::has_title(const fs::path& file, const std::string& title) {
+  const std::string empty = Page(title, "").html_;
+  std::string start(empty.find("<style>"), ' ');
+  std::ifstream(file).read(start.data(), std::ssize(start));
+  return empty.starts_with(start);
+}
+
 void Page::write(const fs::path& path) const {
   write_file(path, html_ + "</main></html>\n");
 }

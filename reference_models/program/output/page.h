@@ -30,6 +30,8 @@ class Page {
   void add_facts(const std::string& title, const Facts& facts);
 
   void write(const fs::path& path) const;
+  /// Whether `file` is a page of this title.
+  static bool has_title(const fs::path& file, const std::string& title);
 
  private:
   void add_card(const std::string& title, const std::string& html, const std::string& kind = "");

@@ -59,12 +59,21 @@ void require_memory(const World& world, const Settings& s) {
     const double moments = s.optimizer == "adam" || s.optimizer == "lamb" ? 2 : 1;
     each += 2 + moments * (s.compact_moments ? 1 : 4) / parts;
   }
-  const double bytes = each * static_cast<double>(s.shape.parameters());
+  const double model = each * static_cast<double>(s.shape.parameters());
+  // Rank 0 starts with a forward of the whole batch, which holds the upsampled mel at least twice.
+  const bool is_folded = s.shape.upsampling == reference_models::Upsampling::fixed;
+  const double batch = !world.device().is_cpu()
+                           ? 0
+                           : static_cast<double>(s.batch_size * s.frames * s.shape.audio.hop) *
+                                 static_cast<double>(s.shape.mels * 4) /
+                                 static_cast<double>(is_folded ? s.shape.group : 1);
+  const double bytes = model + (world.is_main() ? batch : 0);
   if (detail::all_have_room(world, std::llround(bytes), {})) return;
-  throw UsageError(c10::str("a model of ", s.shape.parameters() / 1'000'000,
-                            " million parameters needs over ", fixed(bytes / 1e9, 1),
-                            " GB on each rank, which is more memory than is free; give a lower "
-                            "--width, fewer ranks, --compact-moments or --shard-optimizer"));
+  throw UsageError(c10::str(
+      "the model needs over ", fixed(model / 1e9, 1), " GB on each rank, and a batch over ",
+      fixed(batch / 1e9, 1), " GB, which is more memory than is free; give ",
+      batch > model ? "a lower --batch-size or fewer --frames"
+                    : "a lower --width, fewer ranks, --compact-moments or --shard-optimizer"));
 }
 
 }  // namespace

@@ -37,5 +37,7 @@ Comparison compare(const World& world, const Settings& settings, const Corpus& c
 /// The table of checks, the speeds and the verdict.
 std::string comparison_text(const Comparison& comparison);
 void write_comparison_report(const Comparison& comparison, const fs::path& file);
+/// Throws UsageError if that would replace anything but such a report.
+void require_own_report(const fs::path& file);
 
 }  // namespace lockstep::vocoder

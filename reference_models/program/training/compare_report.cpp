@@ -4,6 +4,11 @@
 #include "training/compare.h"
 
 namespace lockstep::vocoder {
+namespace {
+
+constexpr const char* kTitle = "Lockstep against one device";
+
+}  // namespace
 
 std::string comparison_text(const Comparison& comparison) {
   return c10::str(
@@ -14,6 +19,12 @@ std::string comparison_text(const Comparison& comparison) {
                         : "FAILED: the ranks do not train as one device does");
 }
 
+void require_own_report(const fs::path& file) {
+  if (std::error_code error; !fs::is_regular_file(file, error) || Page::has_title(file, kTitle))
+    return;
+  throw UsageError(file.string() + " exists, and is no report of this command; give another --out");
+}
+
 void write_comparison_report(const Comparison& comparison, const fs::path& file) {
   const Trajectory& ours = comparison.lockstep;
   const Trajectory& stock = comparison.stock;
@@ -22,10 +33,9 @@ void write_comparison_report(const Comparison& comparison, const fs::path& file)
     differences[n].value = std::abs(differences[n].value - stock.losses[n].value);
   }
 
-  Page page("Lockstep against one device",
-            comparison.description + (comparison.is_exact
-                                          ? ", against the same shares in one process."
-                                          : ", against stock LibTorch in one process in fp32."));
+  Page page(kTitle, comparison.description +
+                        (comparison.is_exact ? ", against the same shares in one process."
+                                             : ", against stock LibTorch in one process in fp32."));
   page.add_headline({{"result", comparison.passed ? "Passed" : "Failed"},
                      {"steps", std::to_string(ours.losses.size())},
                      {"skipped", std::to_string(comparison.skips.size())},

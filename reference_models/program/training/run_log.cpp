@@ -1,6 +1,7 @@
 #include "training/run_log.h"
 
 #include <lockstep/core/detail/files.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <cmath>
@@ -67,7 +68,16 @@ RunLog::Lines::Lines(fs::path log, int64_t last_step, Console& console) : path(s
   if (!file) throw Error("cannot write " + path.string() + ": " + std::strerror(errno));
 }
 
-void RunLog::Lines::append(const std::string& line) const {
+void RunLog::Lines::append(const std::string& line) {
+  // An editor replaces a file. The system still knows its folder, even if that has been renamed.
+  if (struct stat status{}; ::fstat(::fileno(file.get()), &status) == 0 && status.st_nlink == 0) {
+    std::error_code error;
+    const fs::path last = fs::read_symlink(c10::str("/proc/self/fd/", ::fileno(file.get())), error);
+    if (std::FILE* fresh =
+            error ? nullptr
+                  : std::fopen(fs::path(last).replace_filename(path.filename()).c_str(), "ae"))
+      file.reset(fresh);
+  }
   if (std::fputs((line + '\n').c_str(), file.get()) < 0 || std::fflush(file.get()) != 0) {
     throw Error("cannot write " + path.string() + ": " + std::strerror(errno));
   }

@@ -33,7 +33,7 @@ class RunLog {
  private:
   struct Lines {
     Lines(fs::path log, int64_t last_step, Console& console);
-    void append(const std::string& line) const;
+    void append(const std::string& line);
 
     fs::path path;
     File file{nullptr, std::fclose};

@@ -14,6 +14,7 @@
 #include "training/evaluation.h"
 #include "training/run_log.h"
 #include "training/run_report.h"
+#include "training/saves.h"
 #include "training/starting_weights.h"
 #include "training/step_lines.h"
 
@@ -37,11 +38,11 @@ class Trainer {
         settings_(settings),
         corpus_(corpus),
         paths_(std::move(paths)),
-        folder_(folder),
         console_(console),
         batches_(corpus, settings, world.rank(), world.size()),
         replica_(world, settings, /*quiet=*/false, std::move(start)),
         plugin_(replica_.plugin()),
+        saves_(plugin_, folder, paths_, console),
         schedule_(plugin_, [&settings](int64_t updates) { return lr_factor(settings, updates); }),
         lines_(plugin_, [this](const std::string& json) { log_step(json); }) {
     if (settings.average_decay > 0)
@@ -86,7 +87,9 @@ class Trainer {
   }
 
  private:
-  bool is_done() const { return stopping_ || plugin_.steps() >= settings_.steps; }
+  bool is_done() const {
+    return stopping_ || saves_.is_folder_gone() || plugin_.steps() >= settings_.steps;
+  }
 
   void say(const std::string& line) {
     if (world_.is_main()) console_.say(line);
@@ -128,7 +131,7 @@ class Trainer {
       ++timed_steps_;
       lines_.record_loss(whole);
     }
-    wherever_the_folder_is([&] { plugin_.step(); });
+    saves_.guarded([&] { plugin_.step(); });
     waited_ += world_.waited() - waited;
     times_.update += watch_.lap();
     if (!whole.defined()) return;
@@ -136,47 +139,6 @@ class Trainer {
     stopping_ = plugin_.stop_requested();
     write_outputs();
     times_.output += watch_.lap();
-  }
-
-  /// Collective. Goes on in the run's folder if that has been renamed, and returns whether so. A
-  /// save is then due, since the last may have been lost.
-  bool follow_folder() {
-    const fs::path now =
-        world_.broadcast(folder_ != nullptr ? folder_->present_name(paths_.root).string() : "");
-    if (now.empty()) stopping_ = is_folder_gone_ = true;
-    // Another rank's --out may be another path to it.
-    if (now.empty() || now == world_.broadcast(paths_.root.string())) return false;
-    paths_.root = now;
-    say("the run's folder is now " + now.string());
-    try {
-      plugin_.wait_for_save();
-    } catch (const CheckpointError&) {
-      // It was being written under the old name.
-    }
-    plugin_.rescue_to(paths_.checkpoints());
-    return is_save_due_ = true;
-  }
-
-  /// Collective. A save that fails because the folder has been renamed does not end the run.
-  void wherever_the_folder_is(const std::function<void()>& work) {
-    try {
-      work();
-    } catch (const CheckpointError&) {
-      if (!follow_folder()) throw;
-    }
-  }
-
-  void save(std::optional<double> loss, bool background) {
-    world_.on_main([&] { log_->sync(); });
-    // By its name, a folder that is renamed just now would be made anew.
-    const RunPaths folder{folder_ != nullptr && !is_folder_gone_ ? folder_->anchor() : paths_.root};
-    const SaveOptions options{
-        .keep_last = static_cast<int>(settings_.keep), .metric = loss, .background = background};
-    do {
-      is_save_due_ = false;
-      saving_ = true;
-      wherever_the_folder_is([&] { checkpoint_ = plugin_.save(folder.checkpoints(), options); });
-    } while (is_save_due_);
   }
 
   void log_step(const std::string& json) {
@@ -195,10 +157,10 @@ class Trainer {
     // The untrained model's sample is what the later ones are judged against.
     const bool sampling =
         is_due(settings_.sample_every) || (step == 0 && settings_.sample_every > 0);
-    is_save_due_ = is_save_due_ || stopping_ || is_due(settings_.save_every);
-    if (!validating && !sampling && !is_save_due_) return;
+    const bool saving = stopping_ || is_due(settings_.save_every);
+    if (!validating && !sampling && !saving && !saves_.is_owed()) return;
     plugin_.synchronize();
-    follow_folder();
+    saves_.follow_folder();
 
     Record values;
     if (validating) validate(values);
@@ -210,8 +172,14 @@ class Trainer {
     // Equal, if a rescue came between this and the save.
     const bool is_best = loss && *loss <= best_loss_;
     if (is_best) best_loss_ = *loss;
-    // Later losses must beat the best one, so that must not be lost.
-    if (is_best || is_save_due_ || stopping_) save(loss, !is_done() && !is_best);
+    if (is_best || saving || saves_.is_owed()) {
+      world_.on_main([&] { log_->sync(); });
+      saving_ = true;
+      // Later losses must beat the best one, so that must not be lost.
+      checkpoint_ = saves_.save({.keep_last = static_cast<int>(settings_.keep),
+                                 .metric = loss,
+                                 .background = !is_done() && !is_best});
+    }
     if (sampling && !is_done()) write_report();
   }
 
@@ -268,12 +236,12 @@ class Trainer {
 
   void finish() {
     plugin_.wait_for_save();
-    if (is_folder_gone_) {
+    if (saves_.is_folder_gone()) {
+      world_.on_main([&] { write_file(paths_.settings(), to_config(settings_)); });
       throw Error(c10::str("the run's folder was deleted, or moved to another disk. Step ",
-                           plugin_.steps(), " is saved in ", paths_.checkpoints().string(),
-                           "; move it into the run's checkpoints, and give --resume"));
+                           plugin_.steps(), " is saved in a new ", paths_.root.string(),
+                           ", from which --resume goes on"));
     }
-    follow_folder();
     write_report();
     const auto late_skips =
         at::scalar_tensor(static_cast<int64_t>(corpus_.late_skips()), at::kLong);
@@ -298,11 +266,11 @@ class Trainer {
   const Settings& settings_;
   const Corpus& corpus_;
   RunPaths paths_;
-  const RunFolder* folder_;
   Console& console_;
   Batches batches_;
   Replica replica_;
   Plugin& plugin_;
+  Saves saves_;
   hooks::LrSchedule schedule_;
   StepLines lines_;
   BatchLoss batch_loss_{plugin_, settings_.batch_size};
@@ -313,8 +281,6 @@ class Trainer {
   bool stopping_ = false;
   bool has_report_ = false;
   bool saving_ = false;
-  bool is_save_due_ = false;
-  bool is_folder_gone_ = false;
   std::string rescued_line_;
   Seconds waited_{};
   std::optional<fs::path> checkpoint_, sample_;

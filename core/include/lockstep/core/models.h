@@ -59,6 +59,7 @@ struct BackwardOptions {
   /// How many samples the loss is the mean of. When every backward of a step says so, the step
   /// takes the gradient of the mean over all samples of all ranks. 0 contributes nothing,
   /// whatever its loss. Default: this rank's items in the batch of a running sampler, if any.
+  /// That weighs the ranks, but micro-batches still weigh the same, as in one process.
   std::optional<std::int64_t> samples{};
   /// Keeps the graph for another backward.
   bool retain_graph = false;

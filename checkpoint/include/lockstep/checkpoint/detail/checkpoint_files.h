@@ -1,5 +1,5 @@
-// Checkpoint folders, as docs/checkpoint-format.md describes them. Failures are CheckpointErrors
-// that name the file and the cause.
+// Checkpoint folders, as docs/contributing/checkpoint-format.md describes them. Failures are
+// CheckpointErrors that name the file and the cause.
 #pragma once
 
 #include <lockstep/checkpoint/detail/snapshot.h>

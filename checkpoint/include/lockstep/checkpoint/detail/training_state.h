@@ -16,7 +16,7 @@
 namespace lockstep::detail {
 
 /// The weights, the optimizers and the loss scale under the names that they have in a checkpoint,
-/// which docs/checkpoint-format.md lists.
+/// which docs/contributing/checkpoint-format.md lists.
 class TrainingState {
  public:
   /// For each optimizer and group.

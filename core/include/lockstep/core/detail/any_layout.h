@@ -18,7 +18,7 @@ std::vector<at::Tensor> parts_of(const at::Tensor& tensor);
 void assign(const at::Tensor& tensor, const at::Tensor& value);
 
 /// `value`, or else a copy, in a form that safetensors has, and at least in fp32.
-/// docs/checkpoint-format.md describes the forms.
+/// docs/contributing/checkpoint-format.md describes the forms.
 at::Tensor to_stored(const at::Tensor& value);
 /// The way back, for a value that is to go into `like`. Anything else is returned as it is.
 at::Tensor from_stored(const at::Tensor& stored, const at::Tensor& like);
