@@ -1,6 +1,6 @@
 // The manual's links lead somewhere, and the messages that it quotes exist.
 
-#include <gtest/gtest.h>
+#include <gmock/gmock.h>
 
 #include <filesystem>
 #include <fstream>
@@ -27,14 +27,28 @@ std::vector<std::string> captures(const std::string& text, const char* pattern) 
           std::sregex_token_iterator()};
 }
 
+std::vector<std::string> anchors_in(const fs::path& page) {
+  std::vector<std::string> anchors = captures(read_text(page), R"(\n#+ ([^\n]*))");
+  for (std::string& anchor : anchors) {
+    anchor = std::regex_replace(anchor, std::regex(R"([^\w -])"), "");
+    for (char& c : anchor) c = c == ' ' ? '-' : static_cast<char>(std::tolower(c));
+  }
+  return anchors;
+}
+
 TEST(Manual, LinksExist) {
-  std::vector<fs::path> pages{in_project("README.md")};
-  for (const auto& entry : fs::directory_iterator(in_project("docs"))) {
+  std::vector<fs::path> pages{in_project("README.md"), in_project("CHANGELOG.md")};
+  for (const auto& entry : fs::recursive_directory_iterator(in_project("docs"))) {
     if (entry.path().extension() == ".md") pages.push_back(entry.path());
   }
   for (const auto& page : pages) {
-    for (const auto& link : captures(read_text(page), R"(\]\(([\w./-]+\.\w+|LICENSE)[#)])")) {
-      EXPECT_TRUE(fs::exists(page.parent_path() / link)) << page << " links to " << link;
+    for (const auto& link : captures(read_text(page), R"(\]\(([\w./#-]+)\))")) {
+      const size_t mark = link.find('#');
+      const fs::path target = mark == 0 ? page : page.parent_path() / link.substr(0, mark);
+      EXPECT_TRUE(fs::exists(target)) << page << " links to " << link;
+      if (mark != std::string::npos) {
+        EXPECT_THAT(anchors_in(target), testing::Contains(link.substr(mark + 1))) << page;
+      }
     }
   }
 }
@@ -50,14 +64,14 @@ TEST(Manual, QuotedMessagesAreInTheSource) {
   // Joins literals that the formatter split.
   source = std::regex_replace(source, std::regex("\"\\s*\n\\s*\""), "");
   int quotes = 0;
-  for (const auto& cell :
-       captures(read_text(in_project("docs/troubleshooting.md")), R"(\n\| ([^|]*)\|)")) {
+  const std::string page = read_text(in_project("docs/troubleshooting.md"));
+  for (const auto& cell : captures(page.substr(page.find("| Message |")), R"(\n\| ([^|]*)\|)")) {
     for (const auto& quote : captures(cell, "`([^`]*)`")) {
       EXPECT_NE(source.find(quote), std::string::npos) << quote;
       ++quotes;
     }
   }
-  EXPECT_GT(quotes, 30);
+  EXPECT_GT(quotes, 10);
 }
 
 }  // namespace

@@ -1,4 +1,4 @@
-// WorldOptions::from_env: what each launcher tells its ranks. docs/launching.md has the table.
+// WorldOptions::from_env: what each launcher tells its ranks.
 #include <lockstep/core/error.h>
 #include <lockstep/ddp/world_options.h>
 #include <sys/socket.h>
