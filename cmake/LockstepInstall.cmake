@@ -33,8 +33,8 @@ file(RELATIVE_PATH _include_from_lib "${CMAKE_INSTALL_FULL_LIBDIR}" "${CMAKE_INS
 configure_file(c_api/lockstep.pc.in package/lockstep.pc @ONLY)
 install(FILES "${PROJECT_BINARY_DIR}/package/lockstep.pc"
         DESTINATION "${CMAKE_INSTALL_LIBDIR}/pkgconfig")
-install(FILES LICENSE TYPE DOC)
-install(DIRECTORY docs/ TYPE DOC)
+install(FILES README.md CHANGELOG.md LICENSE TYPE DOC)
+install(DIRECTORY docs examples TYPE DOC PATTERN __pycache__ EXCLUDE)
 
 if(PROJECT_IS_TOP_LEVEL)
   set(CPACK_GENERATOR TGZ)

@@ -39,7 +39,8 @@ OptionValues parse_config(const std::string& text, const std::string& source) {
     config = nlohmann::ordered_json::parse(text, refuse_early, true, /*ignore_comments=*/true);
   } catch (const nlohmann::ordered_json::exception& error) {
     const std::string what = error.what();
-    throw UsageError(source + ": " + what.substr(what.find("] ") + 2) + "; " + form);
+    throw UsageError(source + ": " + what.substr(what.find("] ") + 2) + "; " + form +
+                     ", with no comma after the last setting");
   }
   if (!config.is_object()) throw UsageError(source + " has no settings; " + form);
 

@@ -193,7 +193,7 @@ std::vector<Setting> setting_table(Settings& s) {
       {"Training", "batch-size", IntegerField{&s.batch_size, 1, 65536},
        "Examples in a step, over all ranks", kPreset},
       {"Training", "accumulate", IntegerField{&s.accumulate, 1, 65536},
-       "Micro-batches into which a rank splits its share", kFree},
+       "Micro-batches into which a rank splits its part", kFree},
       {"Training", "shares", IntegerField{&s.shares, 0, 65536},
        "Fixed parts of a batch, for the same bits on any number of ranks; 0 for none", kFree},
       {"Training", "seed", IntegerField{&s.seed, 0, kMaxSeed},

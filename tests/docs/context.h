@@ -39,7 +39,7 @@ struct Context {
   lockstep::samplers::DistributedSampler sampler;
   std::unique_ptr<Loader> loader;
   Batch batch, first_batch;
-  torch::Tensor x, loss, points;
+  torch::Tensor x, audio, loss, points;
   std::int64_t samples, last_step;
   std::function<torch::Tensor(const Batch&)> loss_of;
   std::function<void()> validate;

@@ -1,6 +1,7 @@
 // A survivor saves the last completed step. LOCKSTEP_SOAK_KILLS sets the length of the soak.
 
 #include <lockstep/checkpoint/detail/checkpoint_files.h>
+#include <lockstep/plugin/safetensors.h>
 #include <lockstep/plugin/saved.h>
 #include <torch/cuda.h>
 #include <torch/data/dataloader.h>
@@ -149,6 +150,14 @@ RANKS_TEST(Rescue, HoldsWhatASaveOfTheLastStepWould) {
 
   WorldOptions alone{.device = test_device()};
   EXPECT_EQ(Job(World(alone), job.root).plugin.steps(), 5);
+}
+
+RANKS_TEST(Rescue, KeepsTheMetadata, .sizes = {2}) {
+  Job job(rank.world(), rank.folder / "run");
+  job.plugin.set_metadata({{"rate", "24000"}});
+  lose_rank_0(rank, job);
+  EXPECT_EQ(read_safetensors(list_saved(job.root).at(0) / "model.safetensors").values.at("rate"),
+            "24000");
 }
 
 RANKS_TEST(Rescue, InsideAnAverageStoresTheTrainedWeights, .sizes = {2}) {

@@ -170,6 +170,19 @@ TEST_F(Corpora, AClipFoundBadOnReadingHasTheSameStandInEveryTime) {
   EXPECT_THAT(usage_error([&] { corpus.training_example(0, 0); }), HasSubstr("in a row"));
 }
 
+TEST_F(Corpora, AHoleThatShowsOnlyOnReadingIsNamedOnce) {
+  at::manual_seed(0);
+  std::string ogg = contents(
+      put_sound("a.ogg", at::randn({8 * 22050}) * 0.1, 22050, SF_FORMAT_OGG | SF_FORMAT_VORBIS));
+  put("a.ogg", ogg.replace(ogg.size() / 2, 9, 9, 'x'));
+  for (const double seconds : {0, 1800}) {
+    log.clear();
+    const Corpus corpus = open({.held_out = 0, .screen_seconds = seconds, .cache_bytes = 0});
+    for (const uint64_t random : {1, 2}) corpus.training_example(0, random);
+    EXPECT_THAT(log, ::testing::MatchesRegex("[^\n]*a.ogg is cut short or damaged[^\n]*\n"));
+  }
+}
+
 TEST_F(Corpora, NoHeldOutClipIsTrainedOn) {
   // Each clip is exactly one example long, so that examples identify clips.
   for (int n = 0; n < 6; ++n) put_sound(c10::str(n, ".wav"), chord(0.09, 22050, 100 + 20 * n));

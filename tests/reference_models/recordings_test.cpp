@@ -147,6 +147,7 @@ TEST_F(Recordings, AnMp3FromAPipeOrFromSeveralFilesGivesAllOfItsSound) {
   const at::Tensor whole = read_sound(folder / "whole.mp3");
   // A pipe's output lacks the first frame, which states the length.
   const std::string piped = mp3.substr(mp3.find(mp3.substr(0, 2), 2));
+  ASSERT_LT(AudioReader(put("x.mp3", piped), 22050).declared_samples(), whole.numel() * 0.9);
   for (const auto& [bytes, copies] :
        {std::pair{piped, 1}, {mp3 + mp3, 2}, {piped + mp3 + piped, 3}}) {
     const at::Tensor read = read_sound(put("x.mp3", bytes));

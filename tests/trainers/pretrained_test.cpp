@@ -92,6 +92,31 @@ RANKS_TEST(Pretrained, NamesMapBothWaysAndATiedWeightIsWrittenOnce, .sizes = {2}
   }
 }
 
+RANKS_TEST(Pretrained, MetadataGoesWithTheWeights, .sizes = {2}) {
+  for (const PluginOptions& options : kForms) {
+    Adapting run(rank.world(), options);
+    run.plugin.set_metadata({{"rate", "24000"}});
+    run.step();
+    const fs::path saved = run.plugin.save(rank.folder / "run");
+    run.plugin.export_weights(rank.folder / "weights");
+    rank.world().barrier();
+    for (const fs::path& file : {saved / "model.safetensors", rank.folder / "weights"}) {
+      EXPECT_EQ(read_safetensors(file).values.at("rate"), "24000");
+      EXPECT_EQ(read_safetensors(file).values.at("format"), "pt");
+    }
+    rank.world().barrier();
+  }
+}
+
+RANKS_TEST(Pretrained, ALinkThatLeadsNowhereIsNoEmptyFolder, .sizes = {1}) {
+  Adapting run(rank.world(), {});
+  fs::create_symlink(rank.folder / "unmounted", rank.folder / "disk");
+  for (const char* root : {"disk", "disk/", "disk/runs/a"}) {
+    EXPECT_THAT(thrown<CheckpointError>([&] { run.plugin.resume(rank.folder / root); }),
+                mentions("unmounted, which is not there"));
+  }
+}
+
 RANKS_TEST(Pretrained, AnExportChoosesItsTypeAndLeavesOutWhatIsFrozen, .sizes = {2}) {
   const fs::path file = rank.folder / "weights";
   for (const PluginOptions& options : kForms) {

@@ -116,7 +116,8 @@ std::vector<int64_t> Corpus::screen(const ScreeningTeam& team) {
     }
   }
   if (seconds_in(std::reduce(lengths.begin(), lengths.end())) <= options_.screen_seconds) {
-    measure_usable([&](size_t clip) { return decode(clip, /*screening=*/true).audio.numel(); });
+    measure_usable([&](size_t clip) { return decode(clip).audio.numel(); });
+    is_screened_ = true;
   }
   return lengths;
 }
@@ -181,7 +182,7 @@ void Corpus::check_length(int64_t samples) const {
   }
 }
 
-Corpus::Clip Corpus::decode(size_t clip, bool screening) const {
+Corpus::Clip Corpus::decode(size_t clip) const {
   {
     const std::lock_guard lock(mutex_);
     if (const auto cached = cache_.find(clip); cached != cache_.end()) return cached->second;
@@ -195,7 +196,9 @@ Corpus::Clip Corpus::decode(size_t clip, bool screening) const {
     const std::string told = reader.warning();
     while (reader.read(samples) && std::ssize(samples) <= kMaxClipSeconds * rate) {
     }
-    if (screening && reader.warning() != told) log_(reader.warning());
+    const std::lock_guard lock(mutex_);
+    if (!is_screened_ && reader.warning() != told && warned_.insert(clip).second)
+      log_(reader.warning());
   }
   check_length(std::ssize(samples));
   auto audio = at::from_blob(samples.data(), {std::ssize(samples)}, at::kFloat).clone();

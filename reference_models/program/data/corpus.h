@@ -88,7 +88,7 @@ class Corpus {
   size_t showcase_clip() const { return held_out_.empty() ? training_[0] : held_out_[0]; }
   void check_length(int64_t samples) const;
   double seconds_in(int64_t samples) const;
-  Clip decode(size_t clip, bool screening = false) const;
+  Clip decode(size_t clip) const;
   std::optional<Clip> load(size_t clip) const;
   std::optional<reference_models::Example> middle(const std::optional<Clip>& clip,
                                                   int64_t max_frames) const;
@@ -106,11 +106,13 @@ class Corpus {
   std::vector<uint32_t> training_, held_out_, skipped_;
   uint64_t fingerprint_ = 0;
   std::string summary_;
+  /// Some rank has decoded each clip, and has named its flaws.
+  bool is_screened_ = false;
 
   mutable std::mutex mutex_;
   mutable std::map<size_t, Clip> cache_;
   mutable size_t cached_bytes_ = 0;
-  mutable std::set<size_t> unusable_;
+  mutable std::set<size_t> unusable_, warned_;
 };
 
 }  // namespace lockstep::vocoder
