@@ -29,8 +29,8 @@ const char* lockstep_error(void);
 
 typedef struct lockstep_world lockstep_world;
 
-/* Collective. Meets the ranks that the launcher's environment names. The host's LibTorch is loaded
- * already, and `torch_version` is its version, such as "2.11.0" or "2.11.0+cu130". */
+/* Collective. Meets the ranks that the launcher's environment names. The program's LibTorch is
+ * loaded already, and `torch_version` is its version, such as "2.11.0" or "2.11.0+cu130". */
 int lockstep_world_open(const char* torch_version, lockstep_world** world);
 /* Sets the handle to null. Once its plugins are closed too, it waits for the other ranks. */
 int lockstep_world_close(lockstep_world** world);

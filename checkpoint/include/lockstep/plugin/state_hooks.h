@@ -25,7 +25,7 @@ enum class Rescue : std::uint8_t {
   settled
 };
 
-/// How a hook's or a host's own state goes into checkpoints. Each function gets only that state.
+/// How a hook's or a program's own state goes into checkpoints. Each function gets only that state.
 struct StateHooks {
   /// Runs on all ranks, and each gets its own result back. What is the same as rank 0's is stored
   /// once. If only rank 0 gives anything, all get that.

@@ -38,7 +38,7 @@ struct WorldOptions {
   int port = 29500;
   /// Default: GPU `local_rank` where there is one, else the CPU.
   std::optional<c10::Device> device{};
-  /// The network interface for transfers between hosts. Default: the one that reaches `address`,
+  /// The network interface for transfers between machines. Default: the one that reaches `address`,
   /// but on a machine with InfiniBand NCCL chooses its own.
   std::string network_interface{};
   /// Set when a launcher already serves a TCPStore at `address` and `port`, as torchrun does.
@@ -50,7 +50,7 @@ struct WorldOptions {
   std::function<void(const std::string&)> log{};
   /// What tells this run from others. Ranks meet only if it is the same, or if none has one.
   std::string run_id{};
-  /// For a host whose processes already know each other. The ranks then find rank 0 through it,
+  /// For a program whose processes already know each other. The ranks then find rank 0 through it,
   /// and `address`, `port` and `local_rank` are worked out. It is called only while the World is
   /// made, on that thread.
   Broadcast broadcast{};

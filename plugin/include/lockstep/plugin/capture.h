@@ -27,11 +27,11 @@ struct CaptureOptions {
 /// body is seldom called, so whatever changes must be one of its inputs. On a CPU the checks are
 /// the same, and a replay runs the body.
 ///
-/// The body must not store tensors or count things on the host. The checks cannot see the arguments
+/// The body must not store tensors or count things on the CPU. The checks cannot see the arguments
 /// of a kernel that is launched without LibTorch's dispatcher.
 class Capture {
  public:
-  /// From the inputs to the loss, followed by any other tensors that the host wants to see.
+  /// From the inputs to the loss, followed by any other tensors that the program wants to see.
   using Body = std::function<std::vector<at::Tensor>(const std::vector<at::Tensor>&)>;
 
   Capture(Capture&&) noexcept;

@@ -36,9 +36,9 @@ namespace lockstep::hooks {
 
 /// An exponential moving average of the parameters and the floating-point buffers, kept in at least
 /// fp32 and checkpointed. It starts as their values after the first update, and ignores skipped
-/// steps. It follows Plugin::resize(), and starts afresh for a parameter that the host has replaced
-/// or a buffer with a new shape. It takes one launch a step, and one more for each master that is
-/// frozen or compact. It waits for the device only until the first update.
+/// steps. It follows Plugin::resize(), and starts afresh for a parameter that the program has
+/// replaced or a buffer with a new shape. It takes one launch a step, and one more for each master
+/// that is frozen or compact. It waits for the device only until the first update.
 class WeightAverage {
  public:
   /// Throws UsageError unless 0 <= decay < 1. It calls Plugin::unshard_masters().
@@ -59,8 +59,9 @@ class WeightAverage {
 };
 
 /// Multiplies each group's learning rate by `factor(updates applied so far)`. It composes with
-/// other schedules and schedulers. A rate that the host sets holds, and moves with the factor from
-/// there on. It is a late hook: read or set a step's rate in before_step(), or after synchronize().
+/// other schedules and schedulers. A rate that the program sets holds, and moves with the factor
+/// from there on. It is a late hook: read or set a step's rate in before_step(), or after
+/// synchronize().
 class LrSchedule {
  public:
   /// A factor that is negative or not finite throws UsageError, from the call that asked for it.
@@ -99,7 +100,7 @@ class PlateauSchedule {
 /// null. All ranks have one, since it adds a collective to each step.
 ///
 /// A prompt log waits for the device in each step. On a GPU, a late one gives each line in the next
-/// step instead, so the host calls flush() before it saves and at the end.
+/// step instead, so the program calls flush() before it saves and at the end.
 class MetricsLog {
  public:
   /// `names` lists what record() may be given, in the same order on all ranks. Throws UsageError

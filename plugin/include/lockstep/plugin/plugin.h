@@ -30,18 +30,18 @@ struct PluginAccess;
 
 /// How soon a step's result is needed. On a CPU it is always known at once.
 enum class Timing : std::uint8_t {
-  /// Even if the host must wait for the GPU to run out of work.
+  /// Even if the CPU must wait for the GPU to run out of work.
   prompt,
   /// In the next step, when the GPU has its forward and backward to do.
   late
 };
 
-/// Mixed precision and data parallelism for a host's training loop, with one loss scale.
+/// Mixed precision and data parallelism for a program's training loop, with one loss scale.
 ///
-/// The models and optimizers stay the host's own, and outlive every call. Calls marked collective
-/// are made by every rank in the same order, and throw what World's do. A bad argument, or a call
-/// at the wrong moment, throws UsageError. No call waits for the device unless it says so. Use a
-/// plugin from one thread at a time, but for autocast().
+/// The models and optimizers stay the program's own, and outlive every call. Calls marked
+/// collective are made by every rank in the same order, and throw what World's do. A bad argument,
+/// or a call at the wrong moment, throws UsageError. No call waits for the device unless it says
+/// so. Use a plugin from one thread at a time, but for autocast().
 ///
 /// A TorchScript module is rewritten after its first runs, and then rounds differently. Autocast
 /// prevents that, but at O0 and O3 a resume repeats a script's bits only after
@@ -58,7 +58,7 @@ class Plugin {
          const PluginOptions& options = {}, const CallSite& site = {});
   /// Gives the parameters their fp32 values back, without communicating. Sharded masters and
   /// moments are lost unless detach() came first. It does not look for new tensors, so call
-  /// detach() if the last thing that the host did was to replace one.
+  /// detach() if the last thing that the program did was to replace one.
   ~Plugin();
   Plugin(const Plugin&) = delete;
   Plugin& operator=(const Plugin&) = delete;
@@ -197,7 +197,7 @@ class Plugin {
   void resize(const at::Tensor& parameter, const at::Tensor& keep, const at::Tensor& add = {},
               std::int64_t dim = 0, const CallSite& site = {});
 
-  /// An optimizer for a trainer that knows nothing else: it has the host optimizers' groups, whose
+  /// An optimizer for a trainer that knows nothing else: it has the real optimizers' groups, whose
   /// options it shares from step to step, and its step() is this plugin's.
   torch::optim::Optimizer& as_optimizer();
 
@@ -272,8 +272,8 @@ class Plugin {
   HookHandle add_state(const std::string& name, StateHooks hooks);
 
   /// Steps `scheduler` after each applied update, as a late hook, and checkpoints its count. It
-  /// outlives the hook, and a step throws UsageError if the host steps it too. It sees and sets the
-  /// rates without any LrSchedule's factor.
+  /// outlives the hook, and a step throws UsageError if the program steps it too. It sees and sets
+  /// the rates without any LrSchedule's factor.
   HookHandle add_scheduler(torch::optim::LRScheduler& scheduler,
                            const std::string& name = "scheduler");
   /// What hooks::LrSchedule does, until the handle is removed.
@@ -367,7 +367,7 @@ class Plugin {
   void finish_cleanups() const;
   StepResult step_with(const std::function<at::Tensor()>& closure, const CallSite& site);
 
-  // The host may hold references to these three after detach().
+  // The program may hold references to these three after detach().
   World world_;
   Optimizers optimizers_;
   std::unique_ptr<torch::optim::Optimizer> stand_in_;

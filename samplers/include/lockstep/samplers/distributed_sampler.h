@@ -42,8 +42,8 @@ class Batches;
 /// A sampler for `torch::data::make_data_loader`. It cuts each epoch into global batches that do
 /// not depend on the number of ranks; rank r takes items r, r + world_size, ... of each.
 ///
-/// Copies share their state, so the host keeps one and gives one to a single loader. The loader's
-/// own batch size can stay at its default. No call communicates, and all are thread-safe.
+/// Copies share their state, so the program keeps one and gives one to a single loader. The
+/// loader's own batch size can stay at its default. No call communicates, and all are thread-safe.
 class DistributedSampler final : public torch::data::samplers::Sampler<> {
  public:
   /// Throws UsageError for bad options.

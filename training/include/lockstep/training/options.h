@@ -18,7 +18,7 @@ enum class OptLevel : std::uint8_t {
   O1,
   /// Half weights with fp32 masters, and autocast. Norm layers stay fp32.
   O2,
-  /// Half throughout. The host casts the inputs.
+  /// Half throughout. The program casts the inputs.
   O3,
 };
 
@@ -99,7 +99,7 @@ struct PluginOptions {
   /// Receives each log line. Default: the World's log, or else standard error.
   std::function<void(const std::string&)> log{};
   /// Each rank keeps and updates 1/N of the masters and moments. Only for fused optimizers. No bit
-  /// changes, unless the host reads its weights, which then give their half values.
+  /// changes, unless the program reads its weights, which then give their half values.
   bool shard_optimizer = false;
   /// The same, and each keeps only 1/N of the gradients too, so `.grad` cannot be read or edited. A
   /// rank still holds whole gradients for a while after a plain loss.backward(), with `shares`,
@@ -112,14 +112,14 @@ struct PluginOptions {
   /// from zero, so the bits are not those of a run with full masters.
   bool compact_masters = false;
   /// Keeps the moments of Adam, AdamW, SGD and LAMB in a byte each, but for small tensors. In the
-  /// optimizer's state() such a moment is a 1-D tensor of bytes. The host may zero it, or put an
+  /// optimizer's state() such a moment is a 1-D tensor of bytes. The program may zero it, or put an
   /// fp32 tensor of the parameter's shape in its place.
   bool compact_moments = false;
   /// Makes a step this many micro-batches over all ranks, and gives it the same bits on any number
   /// of them. It takes the place of `accumulation_steps`. 0: off.
   ///
-  /// Each share starts from the step's buffers, and those of share 0 are kept. The host may set the
-  /// number of threads after attaching, but not to one that depends on the number of ranks.
+  /// Each share starts from the step's buffers, and those of share 0 are kept. The program may set
+  /// the number of threads after attaching, but not to one that depends on the number of ranks.
   std::int64_t shares = 0;
 };
 
