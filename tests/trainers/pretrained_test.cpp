@@ -165,6 +165,7 @@ RANKS_TEST(Pretrained, CheckpointsShareAFrozenBaseWhileItIsTheSame, .sizes = {2}
     const fs::path alone = step_and_save(1);
     EXPECT_FALSE(fs::exists(second.parent_path()));
 
+    world.barrier();
     world.on_main([&] { std::fstream(alone).seekp(-9, std::ios::end) << "spoilt"; });
     const fs::path mended = step_and_save(0);
     EXPECT_FALSE(fs::equivalent(alone, mended));
