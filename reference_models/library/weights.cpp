@@ -3,12 +3,15 @@
 #include <lockstep/core/error.h>
 
 #include <algorithm>
+#include <array>
 
 namespace lockstep::vocoder {
 namespace {
 
 using reference_models::Architecture;
 using reference_models::ModelConfig;
+
+constexpr std::array kConvolutionParts{".weight_g", ".weight_v", ".weight", ".bias"};
 
 /// Reads a model's shape off its weights.
 class WeightShapes {
@@ -93,7 +96,7 @@ void unfold_weight_norm(const std::string& parameter, Tensors& weights) {
 /// Where all of the convolutions `parts` exist, they become the rows of `whole`. Weight
 /// normalisation goes row by row, so no value changes.
 void join_rows(const std::vector<std::string>& parts, const std::string& whole, Tensors& weights) {
-  for (const char* name : {".weight_g", ".weight_v", ".weight", ".bias"}) {
+  for (const char* name : kConvolutionParts) {
     const auto is_there = [&](const std::string& part) { return weights.contains(part + name); };
     if (parts.empty() || !std::ranges::all_of(parts, is_there)) continue;
     std::vector<at::Tensor> rows;
@@ -127,7 +130,7 @@ void join_waveglows_layers(Tensors& weights) {
     }
     join_rows(conditions, c10::str("WN.", k, ".cond_layer"), weights);
     // Nothing reads the last layer's residual.
-    for (const char* name : {".weight_g", ".weight_v", ".weight", ".bias"})
+    for (const char* name : kConvolutionParts)
       weights.erase(layer("res_layers", layers - 1) + name);
   }
 }

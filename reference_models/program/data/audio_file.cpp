@@ -6,7 +6,6 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <array>
 #include <cmath>
 #include <cstring>
 
@@ -39,26 +38,23 @@ std::vector<float> channel_signs(const fs::path& path) {
   return {signs.const_data_ptr<float>(), signs.const_data_ptr<float>() + channels};
 }
 
-template <size_t N>
-bool has_extension(std::string_view name, const std::array<std::string_view, N>& extensions) {
+}  // namespace
+
+bool has_extension(std::string_view name, std::initializer_list<std::string_view> extensions) {
   const size_t dot = name.rfind('.');
   return dot != std::string_view::npos &&
          std::ranges::count(extensions, lowercase(name.substr(dot))) > 0;
 }
 
-}  // namespace
-
 bool has_readable_extension(std::string_view name) {
-  return has_extension(name, std::to_array<std::string_view>(
-                                 {".wav", ".wave", ".flac", ".ogg", ".oga", ".opus", ".mp3", ".aif",
-                                  ".aiff", ".aifc", ".au", ".caf", ".w64", ".rf64", ".sph"}));
+  return has_extension(name, {".wav", ".wave", ".flac", ".ogg", ".oga", ".opus", ".mp3", ".aif",
+                              ".aiff", ".aifc", ".au", ".caf", ".w64", ".rf64", ".sph"});
 }
 
 bool has_audio_extension(std::string_view name) {
   return has_readable_extension(name) ||
-         has_extension(
-             name, std::to_array<std::string_view>({".m4a", ".m4b", ".aac", ".wma", ".amr", ".mp4",
-                                                    ".mov", ".webm", ".mkv", ".mka", ".3gp"}));
+         has_extension(name, {".m4a", ".m4b", ".aac", ".wma", ".amr", ".mp4", ".mov", ".webm",
+                              ".mkv", ".mka", ".3gp"});
 }
 
 void check_peak(double peak, double gain) {

@@ -16,7 +16,9 @@ class BadAudio : public UsageError {
   using UsageError::UsageError;
 };
 
-/// Whether the extension, in any letter case, is that of a format that we decode.
+/// In any letter case.
+bool has_extension(std::string_view name, std::initializer_list<std::string_view> extensions);
+/// Whether the extension is that of a format that we decode.
 bool has_readable_extension(std::string_view name);
 /// The same for any common format with sound in it. The others count as input, and are refused.
 bool has_audio_extension(std::string_view name);

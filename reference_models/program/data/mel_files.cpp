@@ -71,12 +71,11 @@ void check_input_length(double samples, int64_t sample_rate) {
 }
 
 bool is_npy(std::string_view name) {
-  return lowercase(name).ends_with(".npy");
+  return has_extension(name, {".npy"});
 }
 
 bool is_pytorch_mel(std::string_view name) {
-  const std::string lower = lowercase(name);
-  return lower.ends_with(".pt") || lower.ends_with(".pth");
+  return has_extension(name, {".pt", ".pth"});
 }
 
 std::unique_ptr<MelSource> open_recording(const fs::path& path,

@@ -123,7 +123,7 @@ void RunFolder::begin(const std::string& config, const std::vector<std::string>&
                       const std::vector<std::string>& skipped) {
   is_new_ = false;
   // First, so that after a kill the other files are known to be a run's.
-  if (!paths_.holds_run() && !fs::exists(paths_.launches())) write_file(paths_.launches(), "");
+  if (!fs::exists(paths_.launches()) && !paths_.holds_run()) write_file(paths_.launches(), "");
   if (mode_ == StartMode::overwrite) {
     remove_starting_with(paths_.checkpoints(), "step-");
     remove_starting_with(paths_.samples(), "step-");
